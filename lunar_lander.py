@@ -98,7 +98,7 @@ class Hyperparameters(pydantic.BaseModel):
     """Units in each hidden layer."""
     batch_size: Annotated[int, Field(ge=1, le=1000)] = 10
     """Episodes for each update."""
-    gamma: UnitInterval = 0.99
+    gamma: UnitInterval = 0.995
     """The discount factor."""
     discount_from: Literal["step", "start"] = "step"
     """Discount by gamma^(k-t) from each `step`, or by gamma^k from the episode's `start`."""
@@ -323,12 +323,12 @@ def compute_discounted_returns(rewards: Array, gamma: float, discount_from: str 
     return returns
 
 
-def normalize_values(values: Array, reference: Array) -> Array:
-    """The handout's trick: subtract the mean of `reference`, and divide by its deviation."""
-    if np.ptp(reference) <= 1e-9 * abs(reference[0]):
+def normalize_values(values: Array) -> Array:
+    """The handout's trick: subtract the mean, and divide by the standard deviation."""
+    if np.ptp(values) <= 1e-9 * abs(values[0]):
         return np.zeros(len(values))  # equal returns favor no action
 
-    return np.asarray((values - reference.mean()) / reference.std())
+    return np.asarray((values - values.mean()) / values.std())
 
 
 class Reinforce:
@@ -367,20 +367,20 @@ class Reinforce:
         return {"loss": loss, "entropy": tf.reduce_mean(entropy)}
 
     def compute_advantages(self, batch: list[Episode]) -> tuple[Array, Metrics]:
-        """Each episode's normalized returns, less its baseline under the same normalization."""
+        """The returns less their baseline, normalized within each episode."""
         hyper = self.hyper
         returns = [
             compute_discounted_returns(episode.rewards, hyper.gamma, hyper.discount_from)
             for episode in batch
         ]
-        advantages = np.concatenate([normalize_values(G, G) for G in returns])
-        if not hyper.baseline:
-            return advantages, {}
 
-        baselines = self.baseline.fit_predict(batch, returns)
-        pairs = zip(baselines, returns, strict=True)
-        advantages -= np.concatenate([normalize_values(b, G) for b, G in pairs])
-        return advantages, {"explained_variance": compute_explained_variance(baselines, returns)}
+        metrics = {}
+        if hyper.baseline:
+            baselines = self.baseline.fit_predict(batch, returns)
+            metrics["explained_variance"] = compute_explained_variance(baselines, returns)
+            returns = [G - b for G, b in zip(returns, baselines, strict=True)]
+
+        return np.concatenate([normalize_values(G) for G in returns]), metrics
 
     def update(self, batch: list[Episode]) -> Metrics:
         """Learn from one batch."""
@@ -770,7 +770,7 @@ class ActorCritic:
         old_logits = compute_logits(self.policy.get_weights(), observations)
         values, targets = self.compute_critic_targets(batch)
         advantages = targets - values
-        advantages = normalize_values(advantages, advantages).astype(np.float32)
+        advantages = normalize_values(advantages).astype(np.float32)
         value_targets = (targets / (self.return_scale or 1)).astype(np.float32)
 
         columns = [observations, actions, old_logits, advantages, value_targets]
@@ -794,6 +794,7 @@ ALGORITHMS = {
     "reinforce": Hyperparameters(),
     "plain": Hyperparameters(  # the handout's values, and none of the additions
         hidden=(15,) * HIDDEN_LAYER_COUNT,
+        gamma=0.99,
         learning_rate=0.005,
         decay_to=1,
         adam_betas=(0.9, 0.999),
@@ -806,7 +807,6 @@ ALGORITHMS = {
         sharpness=1,
     ),
     "actor-critic": Hyperparameters(
-        gamma=0.995,
         learning_rate=0.003,
         decay_to=0.1,
         decay_steps=12_000,

@@ -56,14 +56,13 @@ def test_discounted_returns_give_the_worked_values(origin, expected):
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
 def test_normalization_gives_the_worked_values_in_any_unit(unit):
     returns = unit * np.array([1.0, 1, 5, 5])
-    np.testing.assert_allclose(ll.normalize_values(returns, returns), [-1, -1, 1, 1])
-    np.testing.assert_allclose(ll.normalize_values(unit * np.array([7.0]), returns), [2])
+    np.testing.assert_allclose(ll.normalize_values(returns), [-1, -1, 1, 1])
 
 
 @given(st.floats(-1000, 1000), st.integers(1, 50))
 def test_constant_returns_normalize_to_zero(value, length):
     returns = np.full(length, value)
-    assert not ll.normalize_values(returns, returns).any()
+    assert not ll.normalize_values(returns).any()
 
 
 def compute_objective(weights, batch, gamma, origin):
@@ -133,7 +132,7 @@ def test_learning_rate_decays_linearly_to_its_floor():
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e6, 0), (1, 5)])
-def test_baseline_cancels_returns_that_its_features_predict_in_any_unit(unit, offset):
+def test_baseline_fits_returns_that_its_features_predict_in_any_unit(unit, offset):
     batch = make_random_batch([40] * 10)
     for observations, _, rewards, _ in batch:
         x = observations[:-1].astype(float)
@@ -142,20 +141,30 @@ def test_baseline_cancels_returns_that_its_features_predict_in_any_unit(unit, of
 
     hyper = ll.Hyperparameters(gamma=0, input_scale=[1 / unit] * 8, input_centre=[offset] * 8)
     learner = ll.Reinforce(make_random_weights(), hyper)
-    advantages, metrics = learner.compute_advantages(batch)
-    np.testing.assert_allclose(advantages, 0, atol=1e-4)
+    _, metrics = learner.compute_advantages(batch)
     assert metrics["explained_variance"] == pytest.approx(1)
 
 
-def test_baseline_is_normalized_by_its_episodes_returns():
-    # The episodes differ only in their returns, so the baseline is the mean of those: [3, 5].
-    rewards = [[0.0, 2], [6.0, 8]]
+def test_the_baseline_is_subtracted_before_normalizing():
+    # The episodes differ only in their returns, so the baseline is the mean of those: [3, 7].
+    rewards = [[0.0, 2], [6.0, 12]]
     batch = [ll.Episode(np.zeros((3, 8)), None, np.array(each), True) for each in rewards]
     learner = ll.Reinforce(make_random_weights(), ll.Hyperparameters(gamma=0))
 
     advantages, metrics = learner.compute_advantages(batch)
-    np.testing.assert_allclose(advantages, [-1 - 2, 1 - 4, -1 + 4, 1 + 2], atol=1e-6)
-    assert metrics["explained_variance"] == pytest.approx(1 - 9 / 10)
+    np.testing.assert_allclose(advantages, [1, -1, -1, 1])  # from [-3, -5] and [3, 5]
+    assert metrics["explained_variance"] == pytest.approx(1 - 17 / 21, abs=1e-5)
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+@given(st.lists(st.integers(2, 80), min_size=10, max_size=10))
+def test_each_episodes_advantages_have_mean_0_and_deviation_1(baseline, lengths):
+    learner = ll.Reinforce(make_random_weights(), ll.Hyperparameters(baseline=baseline))
+    advantages, _ = learner.compute_advantages(make_random_batch([100, *lengths]))
+
+    for episode_advantages in np.split(advantages, np.cumsum([100, *lengths[:-1]])):
+        assert episode_advantages.mean() == pytest.approx(0, abs=1e-9)
+        assert episode_advantages.std() == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("batch_size", "window"), [(1, 30), (40, 40)])

@@ -39,13 +39,13 @@ def get_labels():
 def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
     write_run("a", 210, returns=[200] * 100)
     write_run("b", 260, returns=[0] * 50 + [200] * 100, seed=1, workers=1)
-    write_run("c", 220, seed=1, weights="other.p", gamma=0.99)
+    write_run("c", 220, seed=1, weights="other.p", gamma=0.995)
     write_run("d", 100, returns=[200] * 99, gamma=0.9)
 
     usual, other = ll.plot(sorted(Path("runs").iterdir()))
     assert usual == {
         "env": "LunarLander-v3",
-        "label": "gamma 0.99",
+        "label": "gamma 0.995",
         "runs": 3,
         "seeds": [0, 1, 1],
         "median": 220,
@@ -64,14 +64,14 @@ def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
     assert ll.main(["--plot", "runs/a", "runs/b", "--plot", "runs/c", "runs/d"]) == 0
     header, _, row, *_ = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
     assert header == "Environment Group Runs Seeds Median Range Steps Solved"
-    assert row == "LunarLander-v3 gamma 0.99 3 2 220.0 210.0 to 260.0 2,200 2 of 3, at episode 150"
+    assert row == "LunarLander-v3 gamma 0.995 3 2 220.0 210.0 to 260.0 2,200 2 of 3, at episode 150"
 
 
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [
         ({}, {"algorithm": "actor-critic"}, ["algorithm reinforce", "algorithm actor-critic"]),
-        ({}, {"gamma": 0.9, "mirror": False}, ["gamma 0.99, mirror", "gamma 0.9, no-mirror"]),
+        ({}, {"gamma": 0.9, "mirror": False}, ["gamma 0.995, mirror", "gamma 0.9, no-mirror"]),
         ({"sharpness": 2}, {"sharpness": 2, "batch_size": 5}, ["batch-size 10", "batch-size 5"]),
         ({}, {"overrides": {"output_scale": 4}}, ["output-scale 3.5", "output-scale 4"]),
         ({"stop_at": 400}, {"overrides": {"stop_at": 400}}, ["algorithm reinforce"]),

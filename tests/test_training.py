@@ -149,7 +149,7 @@ def test_resumed_weights_with_huge_logits_are_saved_under_80():
 
 
 def test_divergence_is_an_error_and_writes_no_weights(monkeypatch):
-    monkeypatch.setattr(ll, "normalize_values", lambda values, _: values * np.nan)
+    monkeypatch.setattr(ll, "normalize_values", lambda values: values * np.nan)
     with pytest.raises(ll.Failure, match="diverged"):
         train()
     assert not Path("w.p").exists()
