@@ -79,7 +79,7 @@ type Env = gym.Env[Any, Any]
 
 MAX_UNITS = 1024
 MAX_EPISODES = 10_000_000
-MAX_BASELINE_INPUTS = 64  # the baseline has a feature for each pair of inputs
+MAX_BASELINE_INPUTS = 64  # the time of its fit grows with the cube of this
 
 type LayerSize = Annotated[int, Field(ge=1, le=MAX_UNITS)]
 type PositiveCount = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
@@ -117,7 +117,7 @@ class Hyperparameters(pydantic.BaseModel):
     baseline: bool = True
     """Subtract a least-squares baseline from the returns."""
     baseline_episodes: Annotated[int, Field(ge=10, le=1000)] = 30
-    """Recent episodes that the baseline is fitted on, or the batch if that is larger."""
+    """Recent episodes that the baseline is fitted on, rounded up to whole batches."""
     mirror: bool = True
     """Symmetrize the lander's policy under left-right reflection."""
     input_scale: tuple[PositiveFloat, ...] = (20, 2.5, 2.5, 8, 3, 4.5, 0.5, 0.5)
@@ -394,14 +394,7 @@ class Reinforce:
 # ── The baseline: subtracting the expected return reduces the gradient's variance ─────────────────
 
 
-def compute_features(observations: Array, hyper: Hyperparameters) -> Array:
-    """Each input, its magnitude, each product of two inputs, and a cubic in time: (T, 56)."""
-    x = (observations.astype(float) - hyper.input_centre) * hyper.input_scale
-    time_powers = np.vander(np.arange(len(x)) / 300, 4)  # a landing takes about 300 steps
-
-    first, second = np.triu_indices(x.shape[1])
-    products = x[:, first] * x[:, second]
-    return np.hstack([x, np.abs(x), products, time_powers])
+MAX_PAIRED_INPUTS = 8  # the number of pairs grows quadratically
 
 
 class LinearBaseline:
@@ -409,20 +402,32 @@ class LinearBaseline:
 
     def __init__(self, hyper: Hyperparameters) -> None:
         self.hyper = hyper
-        episode_count = max(hyper.baseline_episodes, hyper.batch_size)
+        self.input_pairs = np.triu_indices(min(len(hyper.input_scale), MAX_PAIRED_INPUTS))
 
-        # The normal equations, (XᵀX) w = Xᵀ G, are sums with one term for each episode.
-        self.gram_matrices: deque[Array] = deque(maxlen=episode_count)
-        self.moment_vectors: deque[Array] = deque(maxlen=episode_count)
+        # The normal equations, (XᵀX) w = Xᵀ G, are sums with one term for each batch.
+        batch_count = math.ceil(hyper.baseline_episodes / hyper.batch_size)
+        self.gram_matrices: deque[Array] = deque(maxlen=batch_count)
+        self.moment_vectors: deque[Array] = deque(maxlen=batch_count)
+
+    def compute_features(self, observations: Array) -> Array:
+        """Each input, its magnitude, each product of two inputs, and a cubic in time: (T, 56)."""
+        x = (observations.astype(float) - self.hyper.input_centre) * self.hyper.input_scale
+        time_powers = np.vander(np.arange(len(x)) / 300, 4)  # a landing takes about 300 steps
+
+        first, second = self.input_pairs
+        products = x[:, first] * x[:, second]
+        return np.hstack([x, np.abs(x), products, time_powers])
 
     def fit_predict(self, batch: list[Episode], returns: list[Array]) -> list[Array]:
         """Add the batch to the fit, and return the predictions, (T,), for each episode."""
-        features = [compute_features(episode.observations[:-1], self.hyper) for episode in batch]
-        for X, G in zip(features, returns, strict=True):
-            self.gram_matrices.append(X.T @ X)
-            self.moment_vectors.append(X.T @ G)
+        features = [self.compute_features(episode.observations[:-1]) for episode in batch]
+        self.gram_matrices.append(sum(X.T @ X for X in features))
+        self.moment_vectors.append(sum(X.T @ G for X, G in zip(features, returns, strict=True)))
 
-        coefficients, *_ = np.linalg.lstsq(sum(self.gram_matrices), sum(self.moment_vectors))
+        # Some features repeat others, as |x| does if x >= 0. A small ridge makes the fit unique.
+        gram_matrix = sum(self.gram_matrices)
+        ridge = 1e-9 * np.diag(np.diag(gram_matrix) + 1)
+        coefficients = np.linalg.solve(gram_matrix + ridge, sum(self.moment_vectors))
         return [X @ coefficients for X in features]
 
 

@@ -1,5 +1,7 @@
 """Eqs. 1-4 and the baseline, against worked values and finite differences."""
 
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -167,15 +169,29 @@ def test_each_episodes_advantages_have_mean_0_and_deviation_1(baseline, lengths)
         assert episode_advantages.std() == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("batch_size", "window"), [(1, 30), (40, 40)])
-def test_baseline_is_fitted_on_the_recent_episodes_or_the_whole_batch(batch_size, window):
-    hyper = ll.Hyperparameters(batch_size=batch_size)
-    baseline = ll.Reinforce(make_random_weights(), hyper).baseline
-    episode = ll.Episode(np.zeros((2, 8)), None, None, True)
+@pytest.mark.parametrize(("batch_size", "window"), [(1, 30), (10, 30), (20, 40), (40, 40)])
+def test_baseline_is_fitted_on_the_recent_batches(batch_size, window):
+    baseline = ll.LinearBaseline(ll.Hyperparameters(batch_size=batch_size))
+    batch = [ll.Episode(np.zeros((2, 8)), None, None, True)] * batch_size
 
-    for episode_return in range(100):
-        [[prediction]] = baseline.fit_predict([episode], [np.array([episode_return])])
-    assert prediction == pytest.approx(np.mean(range(100 - window, 100)))
+    for returns in np.arange(120).reshape(-1, batch_size, 1):
+        [prediction], *_ = baseline.fit_predict(batch, list(returns))
+    assert prediction == pytest.approx(np.mean(range(120 - window, 120)))
+
+
+def test_baseline_fits_64_one_hot_inputs_in_little_memory():
+    states = np.arange(641) % 64
+    episode = ll.Episode(np.eye(64, dtype=np.float32)[states], None, None, True)
+    returns = np.sin(states[:-1])
+    baseline = ll.LinearBaseline(ll.Hyperparameters(input_scale=[4] * 64, input_centre=[0] * 64))
+
+    tracemalloc.start()
+    predictions = baseline.fit_predict([episode] * 10, [returns] * 10)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    np.testing.assert_allclose(predictions[0], returns, atol=1e-5)
+    assert peak_bytes < 20 * 2**20  # a feature for every pair of inputs would take 500 MB
 
 
 def test_scales_do_not_change_what_the_network_computes():
