@@ -188,7 +188,7 @@ class Hyperparameters(pydantic.BaseModel):
 
 
 def compute_logits(weights: Weights, x: Tensor, backend: Any = np) -> Tensor:
-    """The network, up to its softmax. `backend` is NumPy in rollouts, and TensorFlow in updates.
+    """The network, up to its softmax. `backend` is NumPy in rollouts, and `keras.ops` in updates.
 
     h1 = tanh(x @ W1 + b1)      (1)      x: (8,)      W1: (8, H1)
     h2 = tanh(h1 @ W2 + b2)     (2)     h1: (H1,)     W2: (H1, H2)
@@ -200,9 +200,9 @@ def compute_logits(weights: Weights, x: Tensor, backend: Any = np) -> Tensor:
 
     h = x
     for W, b in itertools.batched(hidden_layers, 2, strict=True):
-        h = backend.tanh(h @ W + b)
+        h = backend.tanh(backend.dot(h, W) + b)
 
-    return h @ W3 + b3
+    return backend.dot(h, W3) + b3
 
 
 def compute_log_probs(logits: Tensor, actions: Tensor) -> Tensor:
@@ -212,7 +212,8 @@ def compute_log_probs(logits: Tensor, actions: Tensor) -> Tensor:
     """
     import tensorflow as tf
 
-    return -tf.nn.sparse_softmax_cross_entropy_with_logits(actions, logits)
+    log_policy = tf.nn.log_softmax(logits)  # log(softmax(logits)), without underflow
+    return tf.reduce_sum(log_policy * tf.one_hot(actions, logits.shape[1]), axis=1)
 
 
 def compute_entropy(logits: Tensor) -> Tensor:
@@ -469,11 +470,11 @@ class Network:
 
     def __call__(self, observations: Tensor) -> Tensor:
         """The differentiable logits, (T, 4), for T observations."""
-        import tensorflow as tf
+        import keras
 
         weights = symmetrize_weights(self.variables) if self.hyper.mirror else self.variables
         x = (observations - self.centre) * self.scale
-        return compute_logits(weights, x, tf) * self.hyper.output_scale
+        return compute_logits(weights, x, keras.ops) * self.hyper.output_scale
 
     def get_weights(self) -> Weights:
         """The network as NumPy arrays, ready to roll out or to save."""

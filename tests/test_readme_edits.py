@@ -44,7 +44,8 @@ def test_part_one_learns_cartpole_with_nothing_below_it(import_source):
 
 
 def test_another_activation_is_used_in_rollouts_and_in_updates(import_source):
-    script = import_source(edit_source("backend.tanh(h @ W + b)", "backend.maximum(h @ W + b, 0)"))
+    layer = "backend.dot(h, W) + b"
+    script = import_source(edit_source(f"backend.tanh({layer})", f"backend.maximum({layer}, 0)"))
     hyper = script.Hyperparameters()
     weights = script.sample_initial_weights(np.random.default_rng(0), hyper)
     [(x, *_)] = make_random_batch([9])
