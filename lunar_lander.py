@@ -2548,7 +2548,6 @@ class RunLogger:
         self.returns: list[float] = []  # of the training episodes
         self.metrics: list[dict[str, float]] = []  # of each update
         self.best: Checkpoint | None = None
-        self.has_intermediate_reward = False  # whether any came before an episode's last step
 
         is_ppo = config.algorithm == "actor-critic"
         self.metric_columns = METRIC_COLUMNS + (PPO_METRIC_COLUMNS if is_ppo else ())
@@ -2600,9 +2599,8 @@ class RunLogger:
         self.metrics.append(row)
         self.append_rows("metrics.csv", [[row.get(name) for name in self.metric_columns]])
 
-        self.has_intermediate_reward |= any(episode.rewards[:-1].any() for episode in batch)
         is_diagnosis_due = previous_count < DIAGNOSIS_EPISODES <= len(self.returns)
-        if is_diagnosis_due and (advice := self.diagnose_rewards()):
+        if is_diagnosis_due and (advice := self.diagnose_learning()):
             print_message(f"warning: after {len(self.returns):,} episodes: {advice}")
 
     def log_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -2634,16 +2632,18 @@ class RunLogger:
             text += f", best checkpoint {format_number(self.best.mean_return)}"
         return min(fraction, 1), text
 
-    def diagnose_rewards(self) -> str | None:
-        """Why the rewards so far give nothing to learn from, if that is so."""
+    def diagnose_learning(self) -> str | None:
+        """Why the episodes so far gave nothing to learn from, if that is so."""
         returns = self.returns
         reasons = []
 
-        if returns and not self.has_intermediate_reward and self.config.algorithm != "actor-critic":
-            reasons.append(
-                "No reward came before an episode's last step, so normalizing within an episode"
-                " left nothing to learn from. Try --algorithm actor-critic."
-            )
+        if returns and not any(row.get("gradient_norm") for row in self.metrics):
+            reasons.append("Every gradient was zero, so the weights did not change.")
+            if self.config.algorithm != "actor-critic":
+                reasons.append(
+                    "Unless you have edited the update, the returns were constant within each"
+                    " episode, and normalizing erased them. Try --algorithm actor-critic."
+                )
 
         threshold = self.config.environment.solved_threshold
         if len(returns) > 1 and min(returns) == max(returns) < threshold:
@@ -2786,7 +2786,7 @@ def build_summary(
     config = logger.config
     environment = config.environment
     best = logger.best or chosen
-    advice = logger.diagnose_rewards()
+    advice = logger.diagnose_learning()
 
     return TrainingSummary(
         weights=str(logger.best_path),

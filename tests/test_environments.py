@@ -229,7 +229,7 @@ def test_with_json_stdout_holds_only_json(workers):
     [
         ({"env": "MountainCar-v0", "max_steps": 9}, ["--max-steps"]),
         ({"env": "toy_environments:OneStep-v0"}, ["--algorithm actor-critic"]),
-        ({"env": "FrozenLake-v1", "start_draws": 50}, ["--algorithm actor-critic"]),
+        ({"env": "FrozenLake-v1", "env_kwargs": {"is_slippery": False}, "start_draws": 50}, []),
         ({"env": "toy_environments:OneStep-v0", "algorithm": "actor-critic"}, []),
         ({"env": SIGN}, []),
     ],
@@ -244,3 +244,16 @@ def test_a_run_with_nothing_to_learn_says_so_early_and_in_its_summary(options, e
     assert (
         errors.count("warning: after 30 episodes") == summary["nothing_to_learn"] == len(expected)
     )
+
+
+@pytest.mark.parametrize("algorithm", ["reinforce", "actor-critic"])
+@pytest.mark.usefixtures("configure_tensorflow")
+def test_an_edit_that_zeroes_every_gradient_gets_a_warning(algorithm, monkeypatch, capsys):
+    import tensorflow as tf
+
+    def compute_zeros(_tape, _loss, variables):
+        return [tf.zeros_like(variable) for variable in variables]
+
+    monkeypatch.setattr(tf.GradientTape, "gradient", compute_zeros)
+    assert train(episodes=40, algorithm=algorithm)["nothing_to_learn"]
+    assert "after 30 episodes: Every gradient was zero" in capsys.readouterr().err
