@@ -2708,6 +2708,8 @@ def format_resume_advice(config: TrainingConfig, logger: RunLogger) -> str:
 
 # ── A training run, from the settings to the verdict ──────────────────────────────────────────────
 
+RELATIVE_TOLERANCE = 0.1  # a default file that leads by more than this of its mean is kept
+
 
 @dataclass(frozen=True)
 class TrainingSummary:
@@ -2812,11 +2814,15 @@ def build_summary(
     )
 
 
-def is_clearly_better(previous: Evaluation | RejectedFile, new: Evaluation) -> bool:
-    """Whether the previous file leads by its own standard deviation, or is alone in passing."""
+def should_keep_file(previous: Evaluation | RejectedFile, new: Evaluation) -> bool:
+    """Whether the default file is clearly better than a run's weights, or might be."""
     if isinstance(previous, RejectedFile):
-        return False
-    return previous.mean - new.mean > previous.std or bool(previous.passed and not new.passed)
+        return os.path.exists(previous.weights) and new.passed is False
+    if previous.passed and not new.passed:
+        return True
+
+    tolerance = min(previous.std, RELATIVE_TOLERANCE * abs(previous.mean))
+    return previous.mean - new.mean > tolerance
 
 
 def install_weights(summary: TrainingSummary, path: Path) -> TrainingSummary:
@@ -2850,7 +2856,7 @@ def finish_run(logger: RunLogger, chosen: Checkpoint) -> TrainingSummary:
     previous = evaluate_or_reject(config.weights_path, logger.pool, seeds, time_limit)
 
     summary = build_summary(logger, chosen, new, previous)
-    if "weights" not in config.given and is_clearly_better(previous, new):
+    if "weights" not in config.given and should_keep_file(previous, new):
         return keep_previous_weights(summary, config)
     return install_weights(summary, config.weights_path)
 
@@ -3390,7 +3396,9 @@ def format_training_report(run: TrainingSummary) -> str:
     if run.previous:
         lines += [f"The file that they replaced is now {run.previous}."]
     if run.left_alone:
-        lines += [f"{run.left_alone} is unchanged, as it is better. To evaluate the new weights:"]
+        is_unreadable = run.previous_score is None
+        reason = "it cannot be evaluated and this run fails" if is_unreadable else "it is better"
+        lines += [f"{run.left_alone} is unchanged, as {reason}. To evaluate the new weights:"]
         lines += [f"  {run.replay}"]
 
     return "\n".join(map(escape_control_characters, lines))

@@ -41,7 +41,11 @@ def train_over_file(capsys, new_mean, old_mean, *flags):
         (259, 280, False),
         (180, 190, True),
         (179, 180, False),
-        (160, 179, True),
+        (162, 179, True),
+        (160, 179, False),
+        (90, 100, True),
+        (89, 100, False),
+        (0, 1, False),
         (100, 121, False),
         (250, 100, True),
     ],
@@ -88,11 +92,25 @@ def test_a_failing_run_writes_the_default_file_if_there_is_none():
     assert Path("ws-Sign-v0.p").exists()
 
 
-def test_an_unreadable_default_file_is_backed_up_and_replaced():
-    Path("ws-Sign-v0.p").write_bytes(b"not weights")
-    summary = train(episodes=1, weights=None)
+def test_the_lead_of_a_file_with_a_negative_mean_is_relative_to_its_magnitude(capsys):
+    summaries = [json.loads(train_over_file(capsys, n, -100, "--json")[0]) for n in (-110, -111)]
+    assert ["left_alone" in summary for summary in summaries] == [False, True]
+
+
+@pytest.mark.parametrize(("name", "episodes"), [("Sign-v0", 200), ("NoThreshold-v0", 1)])
+def test_an_unreadable_default_file_is_backed_up_and_replaced(name, episodes):
+    Path(f"ws-{name}.p").write_bytes(b"not weights")
+    options = {"env": f"toy_environments:{name}", "weights": None}
+    summary = train(**options, episodes=episodes)
     assert Path(summary["previous"]).read_bytes() == b"not weights"
-    assert replay(weights=None)["mean"] == summary["score"]
+    assert replay(**options)["mean"] == summary["score"]
+
+
+def test_a_failing_run_keeps_a_default_file_that_it_cannot_evaluate(capsys):
+    Path("ws.p").write_bytes(b"another network")
+    assert ll.main(["--episodes", "1", "--workers", "1"]) == 0
+    assert "ws.p is unchanged, as it cannot be evaluated" in capsys.readouterr().out
+    assert Path("ws.p").read_bytes() == b"another network"
 
 
 @pytest.mark.parametrize(
