@@ -39,6 +39,7 @@ import time
 import traceback
 import uuid
 import warnings
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -141,7 +142,7 @@ class Hyperparameters(pydantic.BaseModel):
     validation_episodes: PositiveCount = 100
     """Episodes in each validation."""
     sharpness: PositiveFloat = 10
-    """Multiplies the logits of a checkpoint before validation: an inverse temperature."""
+    """An inverse temperature: multiplies a checkpoint's logits, if that scores higher."""
     resumed_spread: PositiveFloat = 2.5
     """Scale resumed logits down to this standard deviation, to restore exploration."""
 
@@ -177,7 +178,6 @@ class Hyperparameters(pydantic.BaseModel):
             "input_scale": (1,) * input_count,
             "input_centre": (0,) * input_count,
             "head_start": (0,) * action_count,
-            "validate_every": 100,
             "validation_episodes": 50,
             "ppo_entropy": 0.03,  # sparse rewards need more exploration than the lander's
         }
@@ -559,26 +559,29 @@ def sample_initial_weights(rng: np.random.Generator, hyper: Hyperparameters) -> 
     return fold_input_normalization(weights, hyper.input_scale, hyper.input_centre)
 
 
-def collect_first_batch(
-    collector: RolloutCollector, hyper: Hyperparameters, seeds: Sequence[int]
-) -> tuple[Weights, list[Episode]]:
-    """Initial weights and their batch, resampled while equal returns give nothing to learn from."""
-    rng = np.random.default_rng([*seeds])
+def choose_initial_weights(
+    collector: RolloutCollector, hyper: Hyperparameters, seed: int
+) -> Weights:
+    """Initial weights, resampled while the first batch's returns are equal and teach nothing."""
+    rng = np.random.default_rng(seed)
+    seeds = get_episode_seeds(seed, TRAINING)[: min(hyper.batch_size, hyper.episodes)]
 
     for _ in range(hyper.start_draws):
         weights = sample_initial_weights(rng, hyper)
-        batch = collector.collect_rollouts(weights, seeds)
+        step_count = collector.step_count
+        returns = {episode.total_reward for episode in collector.collect_rollouts(weights, seeds)}
 
-        returns_differ = len({episode.total_reward for episode in batch}) > 1
-        if returns_differ or len(batch) == 1 or collector.step_count >= hyper.step_budget:
+        if len(returns) > 1 or len(seeds) == 1 or collector.step_count >= hyper.step_budget:
             break
 
-    return weights, batch
+    collector.step_count = step_count  # `learn` collects the last batch again, and counts it
+    return weights
 
 
 # ── Checkpoints: returns rise and fall, so the last weights are seldom the best ───────────────────
 
 MEAN_WINDOW = 100  # episodes in the training mean, as in Gym's definition of "solved"
+FINAL_COMPARISON_EPISODES = 30
 MAX_LOGIT = 79  # a grader's exp(logit) overflows float32 at 88
 
 
@@ -587,8 +590,13 @@ class Checkpoint(NamedTuple):
 
     weights: Weights
     episode: int  # how many training episodes came before them
-    mean_return: float  # in validation if `is_validated`, and otherwise in training
+    mean_return: float = -math.inf  # in validation if `is_validated`, and otherwise in training
     is_validated: bool = False
+
+
+def get_mean_return(checkpoint: Checkpoint) -> float:
+    """The key by which checkpoints are ranked."""
+    return checkpoint.mean_return
 
 
 def limit_logits(weights: Weights) -> Weights:
@@ -598,76 +606,118 @@ def limit_logits(weights: Weights) -> Weights:
     return scale_logits(weights, MAX_LOGIT / max(MAX_LOGIT, float(bounds.max())))
 
 
-def create_checkpoint(
-    weights: Weights,
-    training_returns: list[float],
-    collector: RolloutCollector,
-    hyper: Hyperparameters,
-    seed: int,
+def scale_checkpoint(checkpoint: Checkpoint, factor: float) -> Checkpoint:
+    """A copy whose logits are multiplied by up to `factor`. It has no score until it is validated.
+
+    With larger logits the policy still samples, but it drops the exploratory engine bursts that
+    keep a landed lander from coming to rest.
+    """
+    weights = limit_logits(scale_logits(checkpoint.weights, factor))
+    return Checkpoint(weights, checkpoint.episode)
+
+
+def select_checkpoint(
+    checkpoints: list[Checkpoint], collector: RolloutCollector, seeds: Sequence[int]
 ) -> Checkpoint:
-    """Score weights by their training mean, which is free, or by validation once that is high."""
-    episode_count = len(training_returns)
-    training_mean = fmean(training_returns[-MEAN_WINDOW:])
-    if training_mean < min(hyper.validate_above, hyper.stop_at):
-        return Checkpoint(limit_logits(weights), episode_count, training_mean)
+    """Validate each checkpoint on the same episodes, and return the best. The first wins a tie."""
+    validated = []
+    for checkpoint in checkpoints:
+        episodes = collector.collect_rollouts(checkpoint.weights, seeds)
+        mean_return = fmean(episode.total_reward for episode in episodes)
+        validated.append(checkpoint._replace(mean_return=mean_return, is_validated=True))
 
-    # With larger logits the policy still samples, but it drops the exploratory engine bursts
-    # that keep a landed lander from coming to rest.
-    weights = limit_logits(scale_logits(weights, hyper.sharpness))
+    return max(validated, key=get_mean_return)
+
+
+def create_checkpoint(
+    history: History, collector: RolloutCollector, hyper: Hyperparameters, seed: int
+) -> Checkpoint:
+    """The average of the recent weights. It has their training mean, until that is high."""
+    layers = zip(*history.recent_weights, strict=True)
+    average = [sum(arrays) / len(arrays) for arrays in layers]
+
+    unscaled = Checkpoint(limit_logits(average), len(history.returns), history.training_mean)
+    if unscaled.mean_return < min(hyper.validate_above, hyper.stop_at):
+        return unscaled
+
     seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
-    episodes = collector.collect_rollouts(weights, seeds)
+    scaled = select_checkpoint([scale_checkpoint(unscaled, hyper.sharpness)], collector, seeds)
+    if scaled.mean_return > unscaled.mean_return:
+        return scaled
 
-    validation_mean = fmean(episode.total_reward for episode in episodes)
-    return Checkpoint(weights, episode_count, validation_mean, is_validated=True)
+    # Scaling may have done harm, as it does to a policy that must stay stochastic.
+    return max(select_checkpoint([unscaled], collector, seeds), scaled, key=get_mean_return)
+
+
+def run_final_comparison(
+    checkpoints: list[Checkpoint], collector: RolloutCollector, hyper: Hyperparameters, seed: int
+) -> Checkpoint:
+    """The best of these checkpoints, each unscaled and scaled, in a short validation."""
+    factors = dict.fromkeys([1, hyper.sharpness])
+    variants = [scale_checkpoint(each, factor) for each in checkpoints for factor in factors]
+
+    seeds = get_episode_seeds(seed, VALIDATION)[:FINAL_COMPARISON_EPISODES]
+    return select_checkpoint(variants, collector, seeds)
 
 
 # ── The training loop ─────────────────────────────────────────────────────────────────────────────
 
 
-def learn(
-    collector: RolloutCollector,
-    hyper: Hyperparameters,
-    seed: int = 0,
-    weights: Weights | None = None,
-    algorithm: Callable[[Weights, Hyperparameters], Any] = Reinforce,
-    on_update: Callable[[list[Episode], Metrics], None] = lambda batch, metrics: None,
-    on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
-) -> Checkpoint:
-    """Collect a batch, update, repeat, and return the best checkpoint.
+class History:
+    """What training has produced so far."""
 
-    learn(RolloutCollector(gym.make("LunarLander-v3")), Hyperparameters()).weights
-    """
+    def __init__(self) -> None:
+        self.returns: list[float] = []  # of every training episode
+        self.recent_weights: deque[Weights] = deque(maxlen=MEAN_WINDOW)  # one for each episode
+        self.best = Checkpoint([], episode=0)
+
+    @property
+    def training_mean(self) -> float:
+        """The mean return that the recent weights earned."""
+        return fmean(self.returns[-MEAN_WINDOW:])
+
+    def record_update(self, weights: Weights, batch: list[Episode], metrics: Metrics) -> None:
+        """Record the episodes that `weights` collected."""
+        self.returns += [episode.total_reward for episode in batch]
+        self.recent_weights += [weights] * len(batch)
+
+    def report_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Print a line of progress."""
+        print(
+            f"Episode {len(self.returns):,}: training mean {self.training_mean:.1f},"
+            f" checkpoint {checkpoint.mean_return:.1f}, best {self.best.mean_return:.1f}"
+        )
+
+
+def learn(learner: Any, collector: RolloutCollector, history: History, seed: int) -> Checkpoint:
+    """Collect a batch, update, repeat, and return the best checkpoint."""
+    hyper = learner.hyper
     training_seeds = get_episode_seeds(seed, TRAINING)[: hyper.episodes]
-    seed_batches = itertools.batched(training_seeds, hyper.batch_size, strict=False)
+    checkpoint = history.best
 
-    if weights:
-        batch = collector.collect_rollouts(weights, next(seed_batches))
-    else:
-        weights, batch = collect_first_batch(collector, hyper, next(seed_batches))
-
-    learner = algorithm(weights, hyper)
-    returns: list[float] = []
-    best = latest = Checkpoint(limit_logits(weights), episode=0, mean_return=-math.inf)
-    on_checkpoint(latest)
-
-    while True:
-        metrics = learner.update(batch)
-        on_update(batch, metrics)
-
+    for seeds in itertools.batched(training_seeds, hyper.batch_size, strict=False):
         weights = learner.policy.get_weights()
-        returns += [episode.total_reward for episode in batch]
-        is_last = len(returns) >= hyper.episodes or collector.step_count >= hyper.step_budget
+        batch = collector.collect_rollouts(weights, seeds)
+        metrics = learner.update(batch)
+        history.record_update(weights, batch, metrics)
 
-        if is_last or len(returns) - latest.episode >= hyper.validate_every:
-            latest = create_checkpoint(weights, returns, collector, hyper, seed)
-            on_checkpoint(latest)
-            if latest.mean_return > best.mean_return:
-                best = latest
+        episode_count = len(history.returns)
+        is_last = episode_count == hyper.episodes or collector.step_count >= hyper.step_budget
+        if is_last or episode_count - checkpoint.episode >= hyper.validate_every:
+            checkpoint = create_checkpoint(history, collector, hyper, seed)
+            history.best = max(history.best, checkpoint, key=get_mean_return)
+            history.report_checkpoint(checkpoint)
 
-        if is_last or best.mean_return >= hyper.stop_at:
-            return best
+        if is_last or history.best.mean_return >= hyper.stop_at:
+            break
 
-        batch = collector.collect_rollouts(weights, next(seed_batches))
+    # A run that ends early may still have been improving, and has not yet tried scaling.
+    if not history.best.is_validated:
+        last = Checkpoint(learner.policy.get_weights(), episode_count)
+        history.best = run_final_comparison([history.best, last], collector, hyper, seed)
+        history.report_checkpoint(history.best)
+
+    return history.best
 
 
 # ══ Part II: the program ══════════════════════════════════════════════════════════════════════════
@@ -821,7 +871,6 @@ ALGORITHMS = {
         output_scale=2,
         head_start=(1.5, 0, 1, 0),
         sharpness=3,
-        validate_every=400,
         step_budget=900_000,
     ).model_copy(update={"stop_at": math.inf}),
 }
@@ -1471,6 +1520,7 @@ class WorkerPool(RolloutCollector):
         self.environment = environment
         self.worker_count = worker_count
         self.step_count = 0
+        self.time_limit = environment.time_limit
 
         self.tasks: dict[Callable[..., Any], Callable[..., Path]] = {}
         self.executor: Any = None
@@ -1478,7 +1528,7 @@ class WorkerPool(RolloutCollector):
 
     def collect_rollouts(self, weights: Weights, seeds: Sequence[int]) -> list[Episode]:
         """One episode for each seed."""
-        episodes = list(self.iterate_rollouts(weights, seeds, self.environment.time_limit))
+        episodes = list(self.iterate_rollouts(weights, seeds, self.time_limit))
         self.step_count += sum(len(episode.actions) for episode in episodes)
         return episodes
 
@@ -2392,9 +2442,9 @@ def reject_unused_flags(config: TrainingConfig) -> None:
     if hyper.decay_to == 1:
         reject_flags(given, ["decay_steps"], "has no meaning while --decay-to is 1")
 
-    if min(hyper.validate_above, hyper.stop_at) == math.inf:
-        names = ["sharpness"] if config.resumed_weights else ["sharpness", "validation_episodes"]
-        reject_flags(given, names, "needs a reward threshold to validate at; give --validate-above")
+    if min(hyper.validate_above, hyper.stop_at) == math.inf and not config.resumed_weights:
+        reason = "needs a reward threshold to validate at; give --validate-above"
+        reject_flags(given, ["validation_episodes"], reason)
 
 
 def validate_sizes(config: TrainingConfig) -> None:
@@ -2537,17 +2587,18 @@ def create_run_directory(name: str) -> Path:
     return directory
 
 
-class RunLogger:
-    """Follows a training run, and keeps its directory up to date."""
+class RunLogger(History):
+    """A training run's history, which also keeps its directory and its progress up to date."""
 
     def __init__(self, config: TrainingConfig, pool: WorkerPool) -> None:
+        super().__init__()
         self.config = config
         self.pool = pool
         self.start_time = time.time()
 
-        self.returns: list[float] = []  # of the training episodes
         self.metrics: list[dict[str, float]] = []  # of each update
-        self.best: Checkpoint | None = None
+        self.initial = self.best  # the weights that the run started from
+        self.show_progress: Callable[[float, str], None] = lambda fraction, text: None
 
         is_ppo = config.algorithm == "actor-critic"
         self.metric_columns = METRIC_COLUMNS + (PPO_METRIC_COLUMNS if is_ppo else ())
@@ -2562,6 +2613,11 @@ class RunLogger:
     def elapsed_seconds(self) -> float:
         """How long the run has taken."""
         return round(time.time() - self.start_time, 3)
+
+    @property
+    def overall_best(self) -> Checkpoint:
+        """The best checkpoint, or the initial weights until they are beaten."""
+        return max(self.initial, self.best, key=get_mean_return)
 
     def write_settings(self) -> None:
         """Write settings.json."""
@@ -2587,10 +2643,10 @@ class RunLogger:
         totals = (self.pool.step_count, self.elapsed_seconds)
         self.append_rows("log.csv", [(kind, *pair, *totals) for pair in returns])
 
-    def log_update(self, batch: list[Episode], metrics: Metrics) -> None:
+    def record_update(self, weights: Weights, batch: list[Episode], metrics: Metrics) -> None:
         """Record a batch of training episodes, and the update that it gave."""
         previous_count = len(self.returns)
-        self.returns += [episode.total_reward for episode in batch]
+        super().record_update(weights, batch, metrics)
         self.log_returns("training", enumerate(self.returns[previous_count:], previous_count + 1))
 
         row = {name: float(value) for name, value in metrics.items() if not np.isnan(value)}
@@ -2603,16 +2659,22 @@ class RunLogger:
         if is_diagnosis_due and (advice := self.diagnose_learning()):
             print_message(f"warning: after {len(self.returns):,} episodes: {advice}")
 
-    def log_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Record a checkpoint, and save it if it is the best so far."""
+        self.show_progress(*self.describe_progress())
+
+    def record_initial_weights(self, checkpoint: Checkpoint) -> None:
+        """Save the weights that the run starts from. Resumed ones have a mean return to beat."""
+        self.initial = checkpoint
+        self.report_checkpoint(checkpoint)
+
+    def report_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Log a checkpoint, and save it if it is the best so far."""
         if not is_finite(checkpoint.weights):
             raise Failure("training diverged: the weights are no longer finite")
 
         if checkpoint.is_validated:
             self.log_returns("validation", [(checkpoint.episode, checkpoint.mean_return)])
-        if not self.best or checkpoint.mean_return > self.best.mean_return:
+        if checkpoint is self.overall_best:
             self.save_checkpoint(checkpoint)
-            self.best = checkpoint
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Make these the run's best weights."""
@@ -2626,10 +2688,9 @@ class RunLogger:
         episode_count = len(self.returns)
         fraction = max(self.pool.step_count / hyper.step_budget, episode_count / hyper.episodes)
 
-        training_mean = fmean(self.returns[-MEAN_WINDOW:])
-        text = f"episode {episode_count:,}, training mean {format_number(training_mean)}"
-        if self.best and math.isfinite(self.best.mean_return):
-            text += f", best checkpoint {format_number(self.best.mean_return)}"
+        text = f"episode {episode_count:,}, training mean {format_number(self.training_mean)}"
+        if math.isfinite(self.overall_best.mean_return):
+            text += f", best checkpoint {format_number(self.overall_best.mean_return)}"
         return min(fraction, 1), text
 
     def diagnose_learning(self) -> str | None:
@@ -2660,50 +2721,69 @@ class RunLogger:
 SELECTION_EPISODES = 200
 
 
+def derive_resume_seed(seed: int, weights: Weights) -> int:
+    """A seed that gives other episodes than the run that trained `weights` had, with any `seed`."""
+    checksum = zlib.crc32(np.concatenate(weights, axis=None).tobytes())
+    return seed + 2**64 * (checksum + 1)  # beyond every value of --seed
+
+
 def validate_resumed_weights(
-    weights: Weights, config: TrainingConfig, pool: WorkerPool
+    weights: Weights, pool: WorkerPool, hyper: Hyperparameters, seed: int
 ) -> tuple[Checkpoint, Weights]:
     """The checkpoint for resumed weights, and a copy of them that explores enough to train."""
-    seeds = get_episode_seeds(config.seed, VALIDATION)[: config.hyper.validation_episodes]
+    seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
     episodes = pool.collect_rollouts(weights, seeds)
     logits = np.concatenate([compute_logits(weights, each.observations) for each in episodes])
 
     # `limit_logits` would also change ordinary weights, for which its bound can be loose.
     peak = float(np.abs(logits).max())
     if peak > MAX_LOGIT:
-        return validate_resumed_weights(scale_logits(weights, 0.9 * MAX_LOGIT / peak), config, pool)
+        limited_weights = scale_logits(weights, 0.9 * MAX_LOGIT / peak)
+        return validate_resumed_weights(limited_weights, pool, hyper, seed)
 
     validation_mean = fmean(episode.total_reward for episode in episodes)
     checkpoint = Checkpoint(weights, 0, validation_mean, is_validated=True)
 
-    max_std = config.hyper.resumed_spread
+    max_std = hyper.resumed_spread
     std = float(logits.std(axis=1).mean())
     return checkpoint, scale_logits(weights, max_std / max(std, max_std))
 
 
-def select_checkpoint(
-    checkpoints: list[Checkpoint], config: TrainingConfig, pool: WorkerPool
-) -> Checkpoint:
-    """The best checkpoint on new episodes, under the verdict's time limit. The first wins a tie."""
-    seeds = get_episode_seeds(config.seed, VALIDATION)[-SELECTION_EPISODES:]
-    time_limit = config.environment.verdict_time_limit
+def resume_training(weights: Weights, logger: RunLogger) -> Checkpoint:
+    """Train on from `weights`, which are kept unless they are beaten on new episodes."""
+    config = logger.config
+    pool = logger.pool
+    seed = derive_resume_seed(config.seed, weights)
 
-    def measure_mean_return(checkpoint: Checkpoint) -> float:
-        episodes = pool.iterate_rollouts(checkpoint.weights, seeds, time_limit)
-        return fmean(episode.total_reward for episode in episodes)
+    resumed, exploring_weights = validate_resumed_weights(weights, pool, config.hyper, seed)
+    logger.record_initial_weights(resumed)
+    if resumed.mean_return >= config.hyper.stop_at:
+        return resumed
 
-    return max(checkpoints, key=measure_mean_return)
+    trained = train_policy(exploring_weights, logger, seed)
+
+    pool.time_limit = config.environment.verdict_time_limit
+    unused_seeds = get_episode_seeds(seed, VALIDATION)[MAX_EPISODES:]
+    seeds = unused_seeds[:SELECTION_EPISODES]
+    return select_checkpoint([resumed, trained], pool, seeds)
 
 
 def format_resume_advice(config: TrainingConfig, logger: RunLogger) -> str:
     """Where a stopped run's weights are, and the command that continues from them."""
-    if not logger.best:
+    if not logger.best_path.exists():
         return f"No weights had been saved yet. The log is in {logger.directory}."
 
     given = config.given.items()
     settings = {name: value for name, value in given if name not in INITIALIZATION_SETTINGS}
     command = format_command(*format_arguments(settings | {"resume": logger.best_path}))
-    return f"The best weights so far are saved. To continue from them:\n  {command}"
+
+    episode = logger.overall_best.episode
+    saved = (
+        f"The best weights so far, after {episode:,} episodes,"
+        if episode
+        else "Only the initial weights"
+    )
+    return f"{saved} are saved. To continue from them:\n  {command}"
 
 
 # ── A training run, from the settings to the verdict ──────────────────────────────────────────────
@@ -2754,31 +2834,28 @@ def find_solved_episode(returns: Any, threshold: float) -> int | None:
     return int(indices[0]) + MEAN_WINDOW if len(indices) else None
 
 
-def train_policy(config: TrainingConfig, pool: WorkerPool, logger: RunLogger) -> Checkpoint:
-    """Run `learn` from new or resumed weights, and return the checkpoint to keep."""
+def train_policy(weights: Weights, logger: RunLogger, seed: int) -> Checkpoint:
+    """Run `learn` from these weights, and show its progress."""
     import tensorflow as tf
 
-    resumed = weights = None
-    if config.resumed_weights:
-        resumed, weights = validate_resumed_weights(config.resumed_weights, config, pool)
-        logger.log_checkpoint(resumed)
-        if resumed.mean_return >= config.hyper.stop_at:
-            return resumed
+    config = logger.config
+    algorithm = ActorCritic if config.algorithm == "actor-critic" else Reinforce
 
     # On a graph this small, handing operations to another thread doubles the time of an update.
     executor = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-    with executor, open_progress() as show_progress:
+    with executor, open_progress() as logger.show_progress:
+        return learn(algorithm(weights, config.hyper), logger.pool, logger, seed)
 
-        def on_update(batch: list[Episode], metrics: Metrics) -> None:
-            logger.log_update(batch, metrics)
-            show_progress(*logger.describe_progress())
 
-        algorithm = ActorCritic if config.algorithm == "actor-critic" else Reinforce
-        trained = learn(
-            pool, config.hyper, config.seed, weights, algorithm, on_update, logger.log_checkpoint
-        )
+def start_training(logger: RunLogger) -> Checkpoint:
+    """Train from new or resumed weights, and return the checkpoint to keep."""
+    config = logger.config
+    if config.resumed_weights:
+        return resume_training(config.resumed_weights, logger)
 
-    return select_checkpoint([resumed, trained], config, pool) if resumed else trained
+    weights = choose_initial_weights(logger.pool, config.hyper, config.seed)
+    logger.record_initial_weights(Checkpoint(limit_logits(weights), episode=0))
+    return train_policy(weights, logger, config.seed)
 
 
 def build_summary(
@@ -2787,7 +2864,7 @@ def build_summary(
     """The summary of a run whose weights are still only in its directory."""
     config = logger.config
     environment = config.environment
-    best = logger.best or chosen
+    best = logger.overall_best
     advice = logger.diagnose_learning()
 
     return TrainingSummary(
@@ -2878,13 +2955,13 @@ def run_training(
 
         logger = RunLogger(config, pool)
         try:
-            chosen = train_policy(config, pool, logger)
+            chosen = start_training(logger)
             summary = finish_run(logger, chosen)
         except BaseException:
             pool.close()
             print_message(format_resume_advice(config, logger))
             with suppress(Exception):  # which must not hide what stopped the run
-                plot_learning_curve(logger, logger.best)
+                plot_learning_curve(logger, logger.overall_best)
             raise
 
     try:
@@ -3237,7 +3314,7 @@ def draw_threshold(axes: Any, threshold: float) -> None:
         axes.axhline(threshold, color="gray", linestyle="--", linewidth=1, label=label)
 
 
-def draw_returns(axes: Any, run: Run, saved: Checkpoint | None) -> None:
+def draw_returns(axes: Any, run: Run, saved: Checkpoint) -> None:
     """One run's returns against its training episodes."""
     episodes, returns, _ = run.training
     if len(episodes):
@@ -3247,7 +3324,7 @@ def draw_returns(axes: Any, run: Run, saved: Checkpoint | None) -> None:
     episodes, returns, _ = run.validation
     if len(episodes):
         axes.plot(episodes, returns, "C1o", markersize=4, label="validation mean")
-    if saved and math.isfinite(saved.mean_return):
+    if math.isfinite(saved.mean_return):
         axes.plot(saved.episode, saved.mean_return, "C3D", label="saved checkpoint")
 
     draw_threshold(axes, run.threshold)
@@ -3256,7 +3333,7 @@ def draw_returns(axes: Any, run: Run, saved: Checkpoint | None) -> None:
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, columnspacing=1)
 
 
-def plot_learning_curve(logger: RunLogger, saved: Checkpoint | None) -> None:
+def plot_learning_curve(logger: RunLogger, saved: Checkpoint) -> None:
     """Write curve.png: a run's returns, above its diagnostics."""
     run = read_run(logger.directory)
     names = [name for name in run.given if name in run.experiment]

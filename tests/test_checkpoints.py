@@ -11,7 +11,11 @@ from helpers import make_constant_policy, make_hyperparameters
 
 
 def run_learn(means, **values):
-    """Learn with stubs. `means` has (training mean, validation mean) for each 100 episodes."""
+    """Learn with stubs. The weights after n training episodes have the logits [n / 100, 1].
+
+    `means` has (training mean, validation mean) for each 100 episodes. A validation mean may be a
+    function of the logits.
+    """
     result = SimpleNamespace(checkpoints=[], validations=[], training_seeds=[])
     collector = SimpleNamespace(step_count=0)
 
@@ -24,42 +28,69 @@ def run_learn(means, **values):
             result.training_seeds += seeds
 
         mean = means[(len(result.training_seeds) - 1) // 100][is_validation]
+        mean = mean(*weights[-1]) if callable(mean) else mean
         return [ll.Episode(None, None, np.float64(mean), True)] * len(seeds)
 
     def get_weights():
-        return make_constant_policy([len(result.training_seeds) / 100, 0])
+        return make_constant_policy([len(result.training_seeds) / 100, 1])
 
     collector.collect_rollouts = collect_rollouts
-    learner = SimpleNamespace(policy=SimpleNamespace(get_weights=get_weights), update=len)
-    hyper = make_hyperparameters(**{"episodes": 100 * len(means), "sharpness": 4} | values)
-    result.best = ll.learn(
-        collector,
-        hyper,
-        weights=get_weights(),
-        algorithm=lambda *_: learner,
-        on_checkpoint=result.checkpoints.append,
-    )
+    values = {"episodes": 100 * len(means), "sharpness": 4, "validate_above": 200} | values
+    policy = SimpleNamespace(get_weights=get_weights)
+    learner = SimpleNamespace(policy=policy, update=len, hyper=make_hyperparameters(**values))
+    history = ll.History()
+    history.report_checkpoint = result.checkpoints.append
+
+    result.best = ll.learn(learner, collector, history, seed=0)
     return result
 
 
-def test_below_the_threshold_the_training_mean_ranks_checkpoints_at_no_cost():
-    result = run_learn([(-150, 0), (199, 0), (50, 0)])
-    assert (result.best.episode, result.best.mean_return, result.validations) == (200, 199, [])
-    assert result.best.weights[-1].tolist() == [2, 0]  # the policy that earned it, unscaled
+def get_logits(checkpoint):
+    return pytest.approx(checkpoint.weights[-1].tolist())
+
+
+def test_below_the_threshold_a_checkpoint_is_the_average_that_earned_the_training_mean():
+    result = run_learn([(-150, 0), (199, 0), (210, 220)])
+    first, second, _ = result.checkpoints
+    assert (first.mean_return, second.mean_return, len(result.validations)) == (-150, 199, 1)
+    assert [get_logits(first), get_logits(second)] == [[0.45, 1], [1.45, 1]]
+
+
+def test_the_average_weights_each_batch_by_its_episodes_in_the_training_mean():
+    *_, checkpoint, _ = run_learn([(0, 0)] * 2, episodes=130, batch_size=60).checkpoints
+    assert get_logits(checkpoint) == [(30 * 0 + 60 * 0.6 + 10 * 1.2) / 100, 1]
 
 
 def test_from_the_threshold_scaled_checkpoints_are_validated_on_fixed_episodes():
-    result = run_learn([(199, 0), (200, 260), (270, 250), (150, 0)], validation_episodes=7)
-    assert [each.is_validated for each in result.checkpoints] == [False, False, True, True, False]
+    result = run_learn([(199, 0), (200, 260), (240, 250), (150, 0)], validation_episodes=7)
+    assert [each.is_validated for each in result.checkpoints] == [False, True, True, False]
     assert (result.best.episode, result.best.mean_return) == (200, 260)
-    assert result.best.weights[-1].tolist() == [8, 0]
+    assert get_logits(result.best) == [4 * 1.45, 4]
 
     first, second = result.validations
     assert first == second and len(set(first)) == 7
 
 
+@pytest.mark.parametrize(("unscaled_mean", "expected"), [(209, 1), (205, 1), (204, 4)])
+def test_scaling_is_kept_only_where_it_scores_higher(unscaled_mean, expected):
+    best = run_learn([(210, lambda _, factor: unscaled_mean if factor == 1 else 205)]).best
+    assert (best.weights[-1][1], best.mean_return) == (expected, max(unscaled_mean, 205))
+
+
 def test_a_poor_validation_does_not_displace_a_better_training_mean():
     assert run_learn([(190, 0), (210, 100)]).best.episode == 100
+
+
+@pytest.mark.parametrize(
+    ("optimum", "episode"), [([1.45, 1], 200), ([5.8, 4], 200), ([3, 1], 300), ([12, 4], 300)]
+)
+def test_with_no_validated_best_it_is_compared_with_the_last_weights_each_also_scaled(
+    optimum, episode
+):
+    result = run_learn([(-150, 0), (199, 0), (50, lambda logit, _: 7 - abs(logit - optimum[0]))])
+    assert (get_logits(result.best), result.best.episode) == (optimum, episode)
+    assert result.best.mean_return == pytest.approx(7) and result.checkpoints[-1] is result.best
+    assert result.validations == [result.validations[0]] * 4 and len(result.validations[0]) == 30
 
 
 @pytest.mark.parametrize(("stop_at", "expected"), [(249, 200), (250, 200), (251, 300), (261, 400)])
@@ -76,21 +107,21 @@ def test_a_stop_at_below_the_threshold_is_met_only_in_validation():
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ({"episodes": 123}, [0, 100, 123]),
-        ({"episodes": 100, "validate_every": 35}, [0, 40, 80, 100]),
-        ({"step_budget": 125}, [0, 100, 130]),
-        ({"step_budget": 1}, [0, 10]),
+        ({"episodes": 123}, [100, 123]),
+        ({"episodes": 100, "validate_every": 35}, [40, 80, 100]),
+        ({"step_budget": 125}, [100, 130]),
+        ({"step_budget": 1}, [10]),
     ],
 )
 def test_checkpoints_come_at_the_interval_and_at_the_end(values, expected):
     result = run_learn([(-5, 0)] * 3, **values)
-    assert [checkpoint.episode for checkpoint in result.checkpoints] == expected
+    assert [checkpoint.episode for checkpoint in result.checkpoints[:-1]] == expected
     assert len(set(result.training_seeds)) == expected[-1] and result.best.episode > 0
 
 
 @pytest.mark.parametrize("training_mean", [0, 250])
 def test_every_checkpoint_has_logits_under_80(training_mean):
-    result = run_learn([(training_mean + index / 100, 0) for index in range(90)])
+    result = run_learn([(training_mean + index / 100, 260) for index in range(90)])
     peaks = [checkpoint.weights[-1].max() for checkpoint in result.checkpoints]
     assert 78 < max(peaks) < 80
 
@@ -109,8 +140,8 @@ def test_initial_weights_are_resampled_until_the_returns_differ(values, episode_
         return [ll.Episode(None, None, np.float64(each), True) for each in returns]
 
     collector.collect_rollouts = collect_rollouts
-    hyper = make_hyperparameters(**values)
-    weights, _ = ll.collect_first_batch(collector, hyper, range(episode_count))
+    hyper = make_hyperparameters(**values, batch_size=episode_count)
+    weights = ll.choose_initial_weights(collector, hyper, seed=0)
 
     assert len(sampled) == expected and weights is sampled[-1]
     assert all((first[0] != second[0]).any() for first, second in itertools.pairwise(sampled))

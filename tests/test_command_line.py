@@ -103,7 +103,7 @@ EXPECTED_ERRORS = {
     "--algorithm plain --baseline": "--baseline is only for --algorithm reinforce",
     "--algorithm plain --decay-steps 5": "--decay-steps has no meaning",
     "--no-baseline --baseline-episodes 20": "--baseline-episodes has no meaning",
-    "--env toy_environments:NoThreshold-v0 --sharpness 2": "give --validate-above",
+    "--env toy_environments:NoThreshold-v0 --validation-episodes 2": "give --validate-above",
 }
 
 

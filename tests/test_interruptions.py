@@ -133,6 +133,25 @@ def test_a_stopped_run_keeps_its_best_and_prints_a_resume_command(send_signal, s
     assert Path("-it's mine.p").read_bytes() != b"original"
 
 
+@pytest.mark.parametrize(
+    ("update_count", "expected"),
+    [(5, "Only the initial weights are saved"), (15, "so far, after 100 episodes, are saved")],
+)
+def test_ctrl_c_says_which_weights_the_actor_critic_has_saved(
+    update_count, expected, monkeypatch, capsys
+):
+    remaining_updates = [{"gradient_norm": 1}] * update_count
+
+    def update_or_interrupt(*_):
+        if not remaining_updates:
+            raise KeyboardInterrupt
+        return remaining_updates.pop()
+
+    monkeypatch.setattr(ll.ActorCritic, "update", update_or_interrupt)
+    assert ll.main(["--algorithm", "actor-critic", "--max-steps", "5", "--workers", "1"]) == 130
+    assert expected in capsys.readouterr().err
+
+
 def test_under_nohup_sighup_is_ignored_and_sigkill_leaves_whole_files():
     with start_process(["nohup", *COMMAND, *ENDLESS_RUN]) as process:
         best_path = wait_for_checkpoint()

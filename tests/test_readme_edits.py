@@ -38,7 +38,8 @@ def test_part_one_learns_cartpole_with_nothing_below_it(import_source):
     collector = script.RolloutCollector(gym.make("CartPole-v1"))
     hyper = script.Hyperparameters(stop_at=200).adapt_to_environment(input_count=4, action_count=2)
 
-    best = script.learn(collector, hyper)
+    weights = script.sample_initial_weights(np.random.default_rng(0), hyper)
+    best = script.learn(script.Reinforce(weights, hyper), collector, script.History(), seed=0)
     episodes = collector.collect_rollouts(best.weights, range(20))
     assert np.mean([episode.total_reward for episode in episodes]) > 180
 

@@ -48,7 +48,8 @@ def test_files_and_summary_agree():
     last_row = read_log(directory, "validation")[-1]
     assert list(last_row) == ["kind", "episode", "score", "env_steps", "seconds"]
     assert int(last_row["episode"]) == summary["episodes"] == 125
-    assert summary["env_steps"] == int(last_row["env_steps"]) == 5 * (125 + 3 * 50)
+    assert int(last_row["env_steps"]) == 5 * (125 + 3 * 50)
+    assert summary["env_steps"] == 5 * (125 + 3 * 50 + 2 * 200)  # the last selection too
     assert summary["solved_at_episode"] == 100
 
 

@@ -1,5 +1,6 @@
 """Whole training runs: what they learn, what their steps buy, and how they resume."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import lunar_lander as ll
+import toy_environments
 from helpers import (
     LANDER,
     SIGN,
@@ -47,12 +49,17 @@ def test_a_short_run_learns_to_land(algorithm, episodes):
     assert summary["score"] > 150  # initial weights give about -200
 
 
-def test_a_run_below_the_threshold_spends_every_step_on_training_and_saves_trained_weights():
+def test_a_run_below_the_threshold_validates_only_at_its_end_and_saves_trained_weights():
     summary = train(env=LANDER, episodes=200)
-    assert count_training_steps(summary) == pytest.approx(summary["env_steps"])
+    logged_step_count = int(read_log(summary["run_dir"], "training")[-1]["env_steps"])
+    assert count_training_steps(summary) == pytest.approx(logged_step_count)
 
     initial = replay(env=LANDER, weights=Path(summary["run_dir"], "episode-0.p"))
     assert summary["chosen_at_episode"] > 0 and summary["score"] > initial["mean"] + 20
+
+
+def test_a_policy_that_must_stay_stochastic_passes():
+    assert train(env="toy_environments:Corridor-v0", head_start=(0, 0.5))["passed"]
 
 
 @pytest.mark.parametrize("algorithm", ["reinforce", "actor-critic"])
@@ -128,6 +135,19 @@ def test_resume_never_ends_below_its_initial_weights(options):
     assert summary["episodes"] == options.get("episodes", 0)
     assert summary["already_good"] is ("stop_at" in options)
     assert_arrays_equal(read_weights("w.p"), make_sign_policy(50))
+
+
+def test_each_resume_trains_and_selects_on_episodes_of_its_own_with_the_same_seed():
+    write_weights("w.p", make_sign_policy(0))
+    seed_sets = []
+    for options in ({"weights": "other.p"}, {"resume": "w.p"}, {"resume": "w.p"}):
+        toy_environments.RESET_SEEDS.clear()
+        train(episodes=200, algorithm="plain", **options)
+        seed_sets.append(set(toy_environments.RESET_SEEDS) - {0})  # which checks the interface
+
+    evaluation_seeds = set(ll.get_episode_seeds(0, ll.EVALUATION)[:100])
+    for first, second in itertools.combinations(seed_sets, 2):
+        assert first & second == evaluation_seeds
 
 
 def test_resume_chooses_under_the_time_limit_of_the_verdict():

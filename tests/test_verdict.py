@@ -57,7 +57,7 @@ def test_the_default_file_is_kept_only_if_clearly_better(capsys, new_mean, old_m
 
     assert (summary["score"], summary["previous_score"]) == (new_mean, old_mean)
     assert summary["passed"] is (new_mean >= 180)
-    assert summary["env_steps"] == (110 if new_mean >= 200 else 10)  # training and validation
+    assert summary["env_steps"] == 10 + (2 * 100 if new_mean >= 200 else 4 * 30)  # and validation
     if is_replaced:
         assert path.read_bytes() == best_path.read_bytes() and summary["weights"] == str(path)
         assert Path(summary["previous"]).read_bytes() == old_content
@@ -87,7 +87,7 @@ def test_a_named_file_is_always_written_and_backed_up(capsys):
 
 
 def test_a_failing_run_writes_the_default_file_if_there_is_none():
-    summary = train(episodes=1, weights=None)
+    summary = train(episodes=1, weights=None, sharpness=1)
     assert (summary["passed"], summary["previous_score"]) == (False, None)
     assert Path("ws-Sign-v0.p").exists()
 
@@ -136,7 +136,8 @@ def test_shortened_episodes_neither_stop_a_run_nor_solve_the_environment():
 )
 def test_with_no_verdict_a_poor_run_does_not_replace_a_good_file(name, options, capsys):
     write_weights(f"ws-{name}.p", make_sign_policy(50))
-    summary = train(env=f"toy_environments:{name}", episodes=1, weights=None, **options)
+    options = {"episodes": 1, "sharpness": 1, "weights": None} | options
+    summary = train(env=f"toy_environments:{name}", **options)
     assert summary["passed"] is None and summary["left_alone"] == f"ws-{name}.p"
 
     assert ll.main([*shlex.split(summary["replay"])[2:], "--workers", "1"]) == 0

@@ -106,6 +106,22 @@ class Reversal(Counter):
         return observation, reward * (action == 5), *others
 
 
+class Corridor(Counter):
+    """Sutton and Barto's Example 13.1: every cell looks the same, and the second swaps the actions.
+
+    The best policy is stochastic, with a mean return of -11.7.
+    """
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = 0
+        return np.float32([1]), {}
+
+    def step(self, action):
+        direction = 1 if (action == 6) != (self.cell == 1) else -1
+        self.cell = max(0, self.cell + direction)
+        return np.float32([1]), -1, self.cell == 3, False, {}
+
+
 class Hanging(Sign):
     def step(self, action):
         Path("hanging").touch()
@@ -295,6 +311,7 @@ for env_class in [Counter, ReusedBuffers, Reversal]:
 for env_class in [Sign, *Sign.__subclasses__(), HumanOnly]:
     gym.register(f"{env_class.__name__}-v0", env_class, max_episode_steps=5, reward_threshold=4.5)
 
+gym.register("Corridor-v0", Corridor, max_episode_steps=200, reward_threshold=-14)
 gym.register("OneStep-v0", Counter, max_episode_steps=50, kwargs={"length": 1})
 gym.register("NoThreshold-v0", Sign, max_episode_steps=5)
 gym.register("NoTimeLimit-v0", Sign, reward_threshold=4.5)

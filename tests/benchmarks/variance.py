@@ -26,7 +26,13 @@ def compute_gradient(learner, batch):
 def measure_variances(seed):
     """The summed variance of the gradient's components, without the baseline and with it."""
     collector = ll.RolloutCollector(gym.make(ll.LANDER))
-    weights = ll.learn(collector, ll.Hyperparameters(episodes=TRAINING_EPISODES), seed).weights
+    hyper = ll.Hyperparameters()
+    learner = ll.Reinforce(ll.sample_initial_weights(np.random.default_rng(seed), hyper), hyper)
+    training_seeds = ll.get_episode_seeds(seed, ll.TRAINING)[:TRAINING_EPISODES]
+    for seeds in itertools.batched(training_seeds, 10, strict=True):
+        learner.update(collector.collect_rollouts(learner.policy.get_weights(), seeds))
+
+    weights = learner.policy.get_weights()
     episodes = collector.collect_rollouts(weights, range(10 * BATCH_COUNT))
     batches = list(itertools.batched(episodes, 10, strict=True))
 
