@@ -724,6 +724,8 @@ def learn(learner: Any, collector: RolloutCollector, history: History, seed: int
 
 # ── Beyond the assignment: an actor-critic (PPO) ──────────────────────────────────────────────────
 
+EPOCH_STEPS_PER_EPISODE = 200  # a hovering lander's further steps cost time and teach little
+
 
 def compute_gae(episode: Episode, values: Array, gamma: float, gae_lambda: float) -> Array:
     """Generalized advantage estimates, (T,), from the critic's `values`, (T + 1,)."""
@@ -839,10 +841,11 @@ class ActorCritic:
         return metrics | {"explained_variance": compute_explained_variance([values], [targets])}
 
     def sample_minibatches(self, step_count: int) -> Iterator[Array]:
-        """The indices of a batch's steps, shuffled and split again for each epoch."""
+        """The indices of a batch's steps, sampled and split again for each epoch."""
+        sample_size = min(step_count, EPOCH_STEPS_PER_EPISODE * self.hyper.batch_size)
         for _ in range(self.hyper.ppo_passes):
-            indices = self.rng.permutation(step_count)
-            yield from np.array_split(indices, min(self.hyper.ppo_minibatches, step_count))
+            indices = self.rng.permutation(step_count)[:sample_size]
+            yield from np.array_split(indices, min(self.hyper.ppo_minibatches, sample_size))
 
 
 HIDDEN_LAYER_COUNT = len(Hyperparameters().hidden)

@@ -114,3 +114,9 @@ def test_each_epoch_uses_every_step_once_in_a_new_order():
     first_epoch, second_epoch = np.reshape(minibatches, (2, 12)).tolist()
     assert len(minibatches) == 6 and first_epoch != second_epoch
     assert sorted(first_epoch) == sorted(second_epoch) == list(range(12))
+
+
+def test_an_epoch_samples_200_steps_an_episode_from_a_batch_of_long_episodes():
+    learner = make_learner(batch_size=3, ppo_passes=2, ppo_minibatches=2)
+    first_epoch, second_epoch = map(set, np.reshape([*learner.sample_minibatches(3000)], (2, -1)))
+    assert len(first_epoch) == len(second_epoch) == 600 < len(first_epoch | second_epoch)
