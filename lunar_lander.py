@@ -105,13 +105,13 @@ class Hyperparameters(pydantic.BaseModel):
     """Discount by gamma^(k-t) from each `step`, or by gamma^k from the episode's `start`."""
 
     # Adam
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.007
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.008
     """The initial learning rate."""
     decay_to: UnitInterval = 0.35
     """The final learning rate, as a fraction of the initial one."""
-    decay_steps: PositiveCount = 200
+    decay_steps: PositiveCount = 150
     """Optimizer steps from the initial learning rate to the final one."""
-    adam_betas: tuple[DecayRate, DecayRate] = (0.8, 0.99)
+    adam_betas: tuple[DecayRate, DecayRate] = (0.4, 0.99)
     """Adam's beta_1 and beta_2: decay rates of the first and second moments."""
 
     # Additions to the handout. The README measures what each is worth.
@@ -121,13 +121,13 @@ class Hyperparameters(pydantic.BaseModel):
     """Recent episodes that the baseline is fitted on, rounded up to whole batches."""
     mirror: bool = True
     """Symmetrize the lander's policy under left-right reflection."""
-    input_scale: tuple[PositiveFloat, ...] = (20, 2.5, 2.5, 8, 3, 4.5, 0.5, 0.5)
+    input_scale: tuple[PositiveFloat, ...] = (12, 2, 3.5, 7, 6, 5, 0.2, 0.2)
     """Multiplies each input: x, y, their velocities, the angle, its velocity and the two legs."""
     input_centre: tuple[float, ...] = (0, 0, 0, 0, 0, 0, 0, 0)
     """Is subtracted from each input before it is scaled."""
     output_scale: PositiveFloat = 3.5
     """Multiplies the logits."""
-    head_start: tuple[float, ...] = (1.5, 0, 0.5, 0)
+    head_start: tuple[float, ...] = (2.2, 0, 0.7, 0)
     """The initial output bias: do nothing, fire left, fire main, fire right."""
     last_layer_start: PositiveFloat = 0.25
     """Multiplies the initial output weights, so that the initial bias dominates."""
@@ -137,7 +137,7 @@ class Hyperparameters(pydantic.BaseModel):
     # Checkpoints
     validate_every: PositiveCount = 100
     """Training episodes between checkpoints."""
-    validate_above: float = 200
+    validate_above: float = 230
     """Validate a checkpoint only if the training mean has reached this reward threshold."""
     validation_episodes: PositiveCount = 100
     """Episodes in each validation."""
@@ -147,7 +147,7 @@ class Hyperparameters(pydantic.BaseModel):
     """Scale resumed logits down to this standard deviation, to restore exploration."""
 
     # Stopping
-    stop_at: float = 274
+    stop_at: float = 275
     """Stop once a checkpoint's validation mean reaches this."""
     step_budget: PositiveFloat = 4_000_000
     """Stop after this many environment steps."""
@@ -869,10 +869,12 @@ ALGORITHMS = {
         learning_rate=0.003,
         decay_to=0.1,
         decay_steps=12_000,
+        adam_betas=(0.8, 0.99),
         baseline=False,
-        input_scale=(20, 3, 2.5, 6, 3, 4, 2, 2),
+        input_scale=(12, 3, 3, 6, 6, 4.5, 0.5, 0.5),
         output_scale=2,
-        head_start=(1.5, 0, 1, 0),
+        head_start=(2.2, 0, 0.8, 0),
+        validate_above=285,  # it keeps improving, so earlier validations would only cost steps
         sharpness=3,
         step_budget=900_000,
     ).model_copy(update={"stop_at": math.inf}),

@@ -227,7 +227,7 @@ def test_plain_has_glorot_initialization_and_the_default_its_initial_bias():
 
     weights = ll.sample_initial_weights(rng, ll.Hyperparameters())
     logits = ll.compute_logits(weights, np.full(8, 0.1, np.float32))
-    np.testing.assert_allclose(logits, [1.5, 0, 0.5, 0], atol=0.5)
+    np.testing.assert_allclose(logits, [2.2, 0, 0.7, 0], atol=0.5)
 
 
 @pytest.mark.parametrize("mirror", [False, True])
