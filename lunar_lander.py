@@ -121,7 +121,7 @@ class Hyperparameters(pydantic.BaseModel):
     """Recent episodes that the baseline is fitted on, rounded up to whole batches."""
     mirror: bool = True
     """Symmetrize the lander's policy under left-right reflection."""
-    input_scale: tuple[PositiveFloat, ...] = (12, 2, 3.5, 7, 6, 5, 0.2, 0.2)
+    input_scale: tuple[PositiveFloat, ...] = (10, 2, 3.5, 6, 6, 7, 0.2, 0.2)
     """Multiplies each input: x, y, their velocities, the angle, its velocity and the two legs."""
     input_centre: tuple[float, ...] = (0, 0, 0, 0, 0, 0, 0, 0)
     """Is subtracted from each input before it is scaled."""
@@ -472,6 +472,8 @@ class Network:
         """The differentiable logits, (T, 4), for T observations."""
         import keras
 
+        observations = keras.ops.convert_to_tensor(observations)
+
         weights = symmetrize_weights(self.variables) if self.hyper.mirror else self.variables
         x = (observations - self.centre) * self.scale
         return compute_logits(weights, x, keras.ops) * self.hyper.output_scale
@@ -642,7 +644,7 @@ def create_checkpoint(
 
     seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
     scaled = select_checkpoint([scale_checkpoint(unscaled, hyper.sharpness)], collector, seeds)
-    if scaled.mean_return > unscaled.mean_return:
+    if max(scaled.mean_return, history.best.mean_return) > unscaled.mean_return:
         return scaled
 
     # Scaling may have done harm, as it does to a policy that must stay stochastic.

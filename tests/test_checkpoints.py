@@ -77,6 +77,10 @@ def test_scaling_is_kept_only_where_it_scores_higher(unscaled_mean, expected):
     assert (best.weights[-1][1], best.mean_return) == (expected, max(unscaled_mean, 205))
 
 
+def test_unscaled_weights_are_not_validated_if_their_training_mean_is_behind_the_best():
+    assert len(run_learn([(200, 260), (250, 240)]).validations) == 2
+
+
 def test_a_poor_validation_does_not_displace_a_better_training_mean():
     assert run_learn([(190, 0), (210, 100)]).best.episode == 100
 
