@@ -139,7 +139,7 @@ class Hyperparameters(pydantic.BaseModel):
     """Training episodes between checkpoints."""
     validate_above: float = 230
     """Validate a checkpoint only if the training mean has reached this reward threshold."""
-    validation_episodes: PositiveCount = 100
+    validation_episodes: PositiveCount = 60
     """Episodes in each validation."""
     sharpness: PositiveFloat = 10
     """An inverse temperature: multiplies a checkpoint's logits, if that scores higher."""
@@ -877,6 +877,7 @@ ALGORITHMS = {
         output_scale=2,
         head_start=(2.2, 0, 0.8, 0),
         validate_above=285,  # it keeps improving, so earlier validations would only cost steps
+        validation_episodes=100,
         sharpness=3,
         step_budget=900_000,
     ).model_copy(update={"stop_at": math.inf}),
