@@ -1,194 +1,42 @@
 """Teach a small neural network to land Gym's Lunar Lander with REINFORCE.
 
-    python lunar_lander.py                  train, and save the best weights to ws.p
-    python lunar_lander.py --eval           evaluate ws.p and report its mean return
-    python lunar_lander.py --plot runs/*    compare training runs
-
-Part I is the whole assignment: the policy (Eqs. 1-3), its gradient (Eq. 4), and `learn`, the loop
-that joins them. Part II is the program around it: workers, files, reports and flags.
-
-TensorFlow and the graphics libraries are imported by the functions that use them, since they are
-slow to load and an evaluation needs none of them.
+Part I, the assignment, runs alone
+    The handout     Eqs. 1-3, hyperparameters, sampling, returns, Eq. 4, Adam, the training loop
+    Ours            a baseline, scaling, symmetry, initial weights, checkpoints
+    run_assignment  trains, and writes ws.p
+Part II, the program around it
+    The actor-critic, settings, other environments, workers, files, --eval, --plot, the command line
 """
-
-import argparse
-import atexit
-import csv
-import dataclasses
-import functools
-import gc
-import glob
-import importlib
-import io
-import itertools
-import json
-import math
-import multiprocessing
-import os
-import pickle
-import random
-import re
-import shlex
-import shutil
-import signal
-import sys
-import tempfile
-import textwrap
-import threading
-import time
-import traceback
-import uuid
-import warnings
-import zlib
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import (
-    ExitStack,
-    chdir,
-    closing,
-    contextmanager,
-    nullcontext,
-    redirect_stdout,
-    suppress,
-)
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, median
-from typing import Annotated, Any, Literal, NamedTuple, Self, TextIO, TypeAliasType
-
-import cloudpickle
-import gymnasium as gym
-import loky
-import numpy as np
-import pydantic
-from gymnasium.envs.registration import EnvSpec, load_env_creator
-from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat
-from tabulate import tabulate
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 # ══ Part I: the assignment ════════════════════════════════════════════════════════════════════════
 
-type Array = np.ndarray[Any, Any]
-type Tensor = Any  # a TensorFlow tensor, or a NumPy array where either will do
-type Weights = list[Tensor]  # [W1, b1, W2, b2, W3, b3], with each W shaped (inputs, outputs)
-type Metrics = dict[str, Tensor]  # scalars that describe an update, by name
-type Env = gym.Env[Any, Any]
+# TensorFlow is slow to load, so only the functions that need it import it.
+import io
+import itertools
+import math
+import os
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple
 
-# ── Hyperparameters ───────────────────────────────────────────────────────────────────────────────
+import gymnasium as gym
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
-MAX_UNITS = 1024
-MAX_EPISODES = 10_000_000
-MAX_BASELINE_INPUTS = 64  # the time of its fit grows with the cube of this
-
-type LayerSize = Annotated[int, Field(ge=1, le=MAX_UNITS)]
-type PositiveCount = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
-type UnitInterval = Annotated[float, Field(ge=0, le=1)]
-type DecayRate = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Hyperparameters(pydantic.BaseModel):
-    """The defaults are REINFORCE's, for the lander. Each field is also a command-line flag."""
-
-    model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-    hidden: tuple[LayerSize, ...] = (32, 32)
-    """Units in each hidden layer."""
-    batch_size: Annotated[int, Field(ge=1, le=1000)] = 10
-    """Episodes for each update."""
-    gamma: UnitInterval = 0.995
-    """The discount factor."""
-    discount_from: Literal["step", "start"] = "step"
-    """Discount by gamma^(k-t) from each `step`, or by gamma^k from the episode's `start`."""
-
-    # Adam
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.008
-    """The initial learning rate."""
-    decay_to: UnitInterval = 0.35
-    """The final learning rate, as a fraction of the initial one."""
-    decay_steps: PositiveCount = 150
-    """Optimizer steps from the initial learning rate to the final one."""
-    adam_betas: tuple[DecayRate, DecayRate] = (0.4, 0.99)
-    """Adam's beta_1 and beta_2: decay rates of the first and second moments."""
-
-    # Additions to the handout. The README measures what each is worth.
-    baseline: bool = True
-    """Subtract a least-squares baseline from the returns."""
-    baseline_episodes: Annotated[int, Field(ge=10, le=1000)] = 30
-    """Recent episodes that the baseline is fitted on, rounded up to whole batches."""
-    mirror: bool = True
-    """Symmetrize the lander's policy under left-right reflection."""
-    input_scale: tuple[PositiveFloat, ...] = (10, 2, 3.5, 6, 6, 7, 0.2, 0.2)
-    """Multiplies each input: x, y, their velocities, the angle, its velocity and the two legs."""
-    input_centre: tuple[float, ...] = (0, 0, 0, 0, 0, 0, 0, 0)
-    """Is subtracted from each input before it is scaled."""
-    output_scale: PositiveFloat = 3.5
-    """Multiplies the logits."""
-    head_start: tuple[float, ...] = (2.2, 0, 0.7, 0)
-    """The initial output bias: do nothing, fire left, fire main, fire right."""
-    last_layer_start: PositiveFloat = 0.25
-    """Multiplies the initial output weights, so that the initial bias dominates."""
-    start_draws: PositiveCount = 50
-    """The most times to sample initial weights, until the first batch's returns differ."""
-
-    # Checkpoints
-    validate_every: PositiveCount = 100
-    """Training episodes between checkpoints."""
-    validate_above: float = 230
-    """Validate a checkpoint only if the training mean has reached this reward threshold."""
-    validation_episodes: PositiveCount = 60
-    """Episodes in each validation."""
-    sharpness: PositiveFloat = 10
-    """An inverse temperature: multiplies a checkpoint's logits, if that scores higher."""
-    resumed_spread: PositiveFloat = 2.5
-    """Scale resumed logits down to this standard deviation, to restore exploration."""
-
-    # Stopping
-    stop_at: float = 275
-    """Stop once a checkpoint's validation mean reaches this."""
-    step_budget: PositiveFloat = 4_000_000
-    """Stop after this many environment steps."""
-    episodes: PositiveCount = 30_000
-    """Stop after this many training episodes."""
-
-    # Only for the actor-critic, in Part II
-    ppo_lambda: UnitInterval = 0.95
-    """GAE's lambda: 0 gives the one-step TD error, and 1 the Monte Carlo return."""
-    ppo_clip: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """The probability ratio is clipped to within this of 1."""
-    ppo_entropy: NonNegativeFloat = 0.003
-    """The coefficient of the entropy bonus."""
-    ppo_passes: PositiveCount = 5
-    """Epochs over each batch."""
-    ppo_minibatches: PositiveCount = 8
-    """Minibatches in each epoch."""
-    ppo_critic_hidden: Annotated[tuple[LayerSize, ...], Field(min_length=1)] = (64, 64)
-    """Units in each of the critic's hidden layers."""
-    ppo_critic_scale: PositiveFloat = 0.5
-    """Multiplies the critic's output."""
-
-    def adapt_to_environment(self, input_count: int, action_count: int) -> Self:
-        """A copy for another environment, without the values that are specific to the lander."""
-        generic_values = {
-            "baseline": self.baseline and input_count <= MAX_BASELINE_INPUTS,
-            "mirror": False,
-            "input_scale": (1,) * input_count,
-            "input_centre": (0,) * input_count,
-            "head_start": (0,) * action_count,
-            "validation_episodes": 50,
-            "ppo_entropy": 0.03,  # sparse rewards need more exploration than the lander's
-        }
-        return self.model_copy(update=generic_values)
-
+Array = np.ndarray[Any, Any]
+Tensor = Any  # a TensorFlow tensor, or a NumPy array where either will do
+Weights = list[Tensor]  # [W1, b1, W2, b2, W3, b3], with each W shaped (inputs, outputs)
+Metrics = dict[str, Tensor]  # scalars that describe an update, by name
+Env = gym.Env[Any, Any]
 
 # ── The policy: Eqs. 1-3 ──────────────────────────────────────────────────────────────────────────
 
 
 def compute_logits(weights: Weights, x: Tensor, backend: Any = np) -> Tensor:
-    """The network, up to its softmax. `backend` is NumPy in rollouts, and `keras.ops` in updates.
+    """The network, up to its softmax. `backend` is NumPy in rollouts, and Keras's in updates.
 
     h1 = tanh(x @ W1 + b1)      (1)      x: (8,)      W1: (8, H1)
     h2 = tanh(h1 @ W2 + b2)     (2)     h1: (H1,)     W2: (H1, H2)
@@ -224,13 +72,39 @@ def compute_entropy(logits: Tensor) -> Tensor:
     return -tf.reduce_sum(tf.exp(log_policy) * log_policy, axis=1)
 
 
-def scale_logits(weights: Weights, factor: float) -> Weights:
-    """Multiply the logits by `factor`. Above 1, the likeliest action becomes likelier."""
-    *hidden_layers, W3, b3 = weights
-    return [*hidden_layers, W3 * factor, b3 * factor]
+# ── The handout's hyperparameters ─────────────────────────────────────────────────────────────────
+
+LANDER = "LunarLander-v3"
+MAX_UNITS = 1024
+MAX_EPISODES = 10_000_000
+
+type LayerSize = Annotated[int, Field(ge=1, le=MAX_UNITS)]
+type PositiveCount = Annotated[int, Field(ge=1, le=MAX_EPISODES)]
+type UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
 
-# ── Rollouts ──────────────────────────────────────────────────────────────────────────────────────
+class HandoutHyperparameters(BaseModel):
+    """What the handout leaves to us to choose. `Hyperparameters`, below, adds ours."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    hidden: tuple[LayerSize, ...] = (32, 32)
+    """Units in each hidden layer."""
+    batch_size: Annotated[int, Field(ge=1, le=1000)] = 10
+    """Episodes for each update."""
+    gamma: UnitInterval = 0.995
+    """The discount factor."""
+    discount_from: Literal["step", "start"] = "step"
+    """Discount by gamma^(k-t) from each `step`, or by gamma^k from the episode's `start`."""
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.008
+    """Adam's initial learning rate."""
+    episodes: PositiveCount = 30_000
+    """Stop after this many training episodes."""
+
+
+# ── Sampling episodes ─────────────────────────────────────────────────────────────────────────────
 
 TRAINING = 1  # the index of each purpose's block of episode seeds
 VALIDATION = 2
@@ -268,7 +142,6 @@ def generate_gumbel_noise(seed: int | None, action_count: int) -> Iterator[Array
 def collect_episode(env: Env, weights: Weights, seed: int, greedy: bool = False) -> Episode:
     """Roll out one episode, sampling each action from the policy unless `greedy`."""
     space: Any = env.action_space
-    first_action = int(space.start)
     noise = itertools.repeat(0) if greedy else generate_gumbel_noise(seed, space.n)
 
     observation, _ = env.reset(seed=seed)
@@ -279,8 +152,8 @@ def collect_episode(env: Env, weights: Weights, seed: int, greedy: bool = False)
     terminated = truncated = False
     while not (terminated or truncated):
         logits = compute_logits(weights, observations[-1])
-        action = int((logits + next(noise)).argmax())
-        observation, reward, terminated, truncated, _ = env.step(first_action + action)
+        action = int((logits + next(noise)).argmax())  # a sample from softmax(logits)
+        observation, reward, terminated, truncated, _ = env.step(action)
 
         observations.append(np.array(observation, np.float32))
         actions.append(action)
@@ -303,7 +176,14 @@ class RolloutCollector:
         return episodes
 
 
-# ── The update: Eq. 4 ─────────────────────────────────────────────────────────────────────────────
+def concatenate_steps(batch: list[Episode]) -> tuple[Array, Array]:
+    """The observation and the action of every step in a batch: (T, 8) and (T,)."""
+    observations = np.concatenate([episode.observations[:-1] for episode in batch])
+    actions = np.concatenate([episode.actions for episode in batch])
+    return observations, actions
+
+
+# ── Returns, and their normalization ──────────────────────────────────────────────────────────────
 
 
 def compute_discounted_returns(rewards: Array, gamma: float, discount_from: str = "step") -> Array:
@@ -332,6 +212,9 @@ def normalize_values(values: Array) -> Array:
     return np.asarray((values - values.mean()) / values.std())
 
 
+# ── The gradient: Eq. 4 ───────────────────────────────────────────────────────────────────────────
+
+
 class Reinforce:
     """The assignment's algorithm: one Adam step along Eq. 4 for each batch."""
 
@@ -340,23 +223,26 @@ class Reinforce:
 
         self.hyper = hyper
         self.policy = Network(weights, hyper)
-        self.baseline = LinearBaseline(hyper)
+        self.baseline = LinearBaseline(hyper)  # ours
 
         # With T left open, one graph serves every batch.
         signature = [
             tf.TensorSpec((None, len(hyper.input_scale))),  # observations
             tf.TensorSpec((None,), tf.int64),  # actions
             tf.TensorSpec((None,)),  # advantages
+            tf.TensorSpec(()),  # episode_count
         ]
         variables = self.policy.variables
         self.train_step = build_train_step(self.compute_loss, signature, variables, hyper)
 
-    def compute_loss(self, observations: Tensor, actions: Tensor, advantages: Tensor) -> Metrics:
+    def compute_loss(
+        self, observations: Tensor, actions: Tensor, advantages: Tensor, episode_count: Tensor
+    ) -> Metrics:
         """The loss whose gradient is minus Eq. 4, so that minimizing it maximizes the return.
 
         ∇L = 1/N Σ_episodes Σ_t ∇log π(A_t | S_t) · advantage_t      (4)
 
-        The N episodes are concatenated into T steps.      actions, advantages: (T,)
+        The N = `episode_count` episodes are concatenated into T steps.    actions, advantages: (T,)
         """
         import tensorflow as tf
 
@@ -364,11 +250,11 @@ class Reinforce:
         log_probs = compute_log_probs(logits, actions)
         entropy = compute_entropy(logits)
 
-        loss = -tf.reduce_sum(log_probs * advantages) / self.hyper.batch_size
+        loss = -tf.reduce_sum(log_probs * advantages) / episode_count
         return {"loss": loss, "entropy": tf.reduce_mean(entropy)}
 
     def compute_advantages(self, batch: list[Episode]) -> tuple[Array, Metrics]:
-        """The returns less their baseline, normalized within each episode."""
+        """What multiplies each ∇log π in Eq. 4: the returns, normalized within each episode."""
         hyper = self.hyper
         returns = [
             compute_discounted_returns(episode.rewards, hyper.gamma, hyper.discount_from)
@@ -376,7 +262,7 @@ class Reinforce:
         ]
 
         metrics = {}
-        if hyper.baseline:
+        if hyper.baseline:  # ours
             baselines = self.baseline.fit_predict(batch, returns)
             metrics["explained_variance"] = compute_explained_variance(baselines, returns)
             returns = [G - b for G, b in zip(returns, baselines, strict=True)]
@@ -385,88 +271,23 @@ class Reinforce:
 
     def update(self, batch: list[Episode]) -> Metrics:
         """Learn from one batch."""
-        observations = np.concatenate([episode.observations[:-1] for episode in batch])
-        actions = np.concatenate([episode.actions for episode in batch])
+        observations, actions = concatenate_steps(batch)
         advantages, metrics = self.compute_advantages(batch)
 
-        return metrics | self.train_step(observations, actions, advantages.astype(np.float32))
+        return metrics | self.train_step(observations, actions, np.float32(advantages), len(batch))
 
 
-# ── The baseline: subtracting the expected return reduces the gradient's variance ─────────────────
-
-
-MAX_PAIRED_INPUTS = 8  # the number of pairs grows quadratically
-
-
-class LinearBaseline:
-    """Predicts G_t by least squares on recent episodes (after Duan et al., 2016)."""
-
-    def __init__(self, hyper: Hyperparameters) -> None:
-        self.hyper = hyper
-        self.input_pairs = np.triu_indices(min(len(hyper.input_scale), MAX_PAIRED_INPUTS))
-
-        # The normal equations, (XᵀX) w = Xᵀ G, are sums with one term for each batch.
-        batch_count = math.ceil(hyper.baseline_episodes / hyper.batch_size)
-        self.gram_matrices: deque[Array] = deque(maxlen=batch_count)
-        self.moment_vectors: deque[Array] = deque(maxlen=batch_count)
-
-    def compute_features(self, observations: Array) -> Array:
-        """Each input, its magnitude, each product of two inputs, and a cubic in time: (T, 56)."""
-        x = (observations.astype(float) - self.hyper.input_centre) * self.hyper.input_scale
-        time_powers = np.vander(np.arange(len(x)) / 300, 4)  # a landing takes about 300 steps
-
-        first, second = self.input_pairs
-        products = x[:, first] * x[:, second]
-        return np.hstack([x, np.abs(x), products, time_powers])
-
-    def fit_predict(self, batch: list[Episode], returns: list[Array]) -> list[Array]:
-        """Add the batch to the fit, and return the predictions, (T,), for each episode."""
-        features = [self.compute_features(episode.observations[:-1]) for episode in batch]
-        self.gram_matrices.append(sum(X.T @ X for X in features))
-        self.moment_vectors.append(sum(X.T @ G for X, G in zip(features, returns, strict=True)))
-
-        # Some features repeat others, as |x| does if x >= 0. A small ridge makes the fit unique.
-        gram_matrix = sum(self.gram_matrices)
-        ridge = 1e-9 * np.diag(np.diag(gram_matrix) + 1)
-        coefficients = np.linalg.solve(gram_matrix + ridge, sum(self.moment_vectors))
-        return [X @ coefficients for X in features]
-
-
-def compute_explained_variance(predictions: Sequence[Array], targets: Sequence[Array]) -> float:
-    """1 - Var(target - prediction) / Var(target), over episodes. A perfect prediction gives 1."""
-    target = np.concatenate(targets)
-    residual = target - np.concatenate(predictions)
-    return float(1 - residual.var() / target.var()) if target.var() else math.nan
-
-
-# ── The network and its optimizer, in TensorFlow ──────────────────────────────────────────────────
-
-
-def fold_input_normalization(weights: Weights, scale: Any, centre: Any) -> Weights:
-    """Weights that compute from x what these compute from (x - centre) * scale."""
-    W1, b1, *later_layers = weights
-    W1 = W1 * np.reshape(scale, (-1, 1))
-    b1 = b1 - centre @ W1
-    return [np.asarray(array, np.float32) for array in [W1, b1, *later_layers]]
+# ── Adam, in TensorFlow ───────────────────────────────────────────────────────────────────────────
 
 
 class Network:
-    """Eqs. 1-3 as TensorFlow variables.
-
-    Adam moves every variable about equally fast, so an input's scale sets how quickly it gains
-    influence. The scales stay in here: the weights that go in and come out take raw observations.
-    """
+    """Eqs. 1-3 as TensorFlow variables, for Adam to train."""
 
     def __init__(self, weights: Weights, hyper: Hyperparameters) -> None:
         import tensorflow as tf
 
         self.hyper = hyper
-        self.scale = np.array(hyper.input_scale)
-        self.centre = np.array(hyper.input_centre)
-
-        weights = fold_input_normalization(weights, 1 / self.scale, -self.centre * self.scale)
-        weights = scale_logits(weights, 1 / hyper.output_scale)
-        self.variables = [tf.Variable(array) for array in weights]
+        self.variables = [tf.Variable(array) for array in unfold_scales(weights, hyper)]
 
     def __call__(self, observations: Tensor) -> Tensor:
         """The differentiable logits, (T, 4), for T observations."""
@@ -474,18 +295,18 @@ class Network:
 
         observations = keras.ops.convert_to_tensor(observations)
 
+        # Ours: the symmetry and the scales. `get_weights` folds both into ordinary weights.
         weights = symmetrize_weights(self.variables) if self.hyper.mirror else self.variables
-        x = (observations - self.centre) * self.scale
+        x = normalize_inputs(observations, self.hyper)
         return compute_logits(weights, x, keras.ops) * self.hyper.output_scale
 
     def get_weights(self) -> Weights:
-        """The network as NumPy arrays, ready to roll out or to save."""
+        """The network as NumPy arrays for raw observations, ready to roll out or to save."""
         weights = [variable.numpy() for variable in self.variables]
         if self.hyper.mirror:
             weights = symmetrize_weights(weights)
 
-        weights = scale_logits(weights, self.hyper.output_scale)
-        return fold_input_normalization(weights, self.scale, self.centre)
+        return fold_scales(weights, self.hyper)
 
 
 def build_train_step(
@@ -519,19 +340,222 @@ def build_train_step(
     return graph
 
 
-# ── Symmetry: what the lander learns on one side of the pad holds on the other ────────────────────
+# ── The training loop ─────────────────────────────────────────────────────────────────────────────
 
-# A reflection negates x, the angle and their velocities, and swaps the legs and the side engines.
+MEAN_WINDOW = 100  # episodes in the training mean, as in Gym's definition of "solved"
+
+
+def learn(learner: Any, collector: RolloutCollector, history: History, seed: int) -> Checkpoint:
+    """Collect a batch, update, repeat, and return the best checkpoint.
+
+    `learner` is a Reinforce, or anything else with its `hyper`, `policy` and `update`.
+    """
+    hyper = learner.hyper
+    training_seeds = get_episode_seeds(seed, TRAINING)[: hyper.episodes]
+    checkpoint = history.best
+
+    for seeds in itertools.batched(training_seeds, hyper.batch_size, strict=False):
+        weights = learner.policy.get_weights()
+        batch = collector.collect_rollouts(weights, seeds)
+        metrics = learner.update(batch)
+        history.record_update(weights, batch, metrics)
+
+        # Returns rise and fall, so the handout suggests keeping the best weights, not the last.
+        episode_count = len(history.returns)
+        is_last = episode_count == hyper.episodes or collector.step_count >= hyper.step_budget
+        if is_last or episode_count - checkpoint.episode >= hyper.validate_every:
+            checkpoint = create_checkpoint(history, collector, hyper, seed)
+            history.best = max(history.best, checkpoint, key=get_mean_return)
+            history.report_checkpoint(checkpoint)
+
+        if is_last or history.best.mean_return >= hyper.stop_at:
+            break
+
+    # Ours: a run that ends early may still have been improving, and has not yet tried scaling.
+    if not history.best.is_validated:
+        last = Checkpoint(learner.policy.get_weights(), episode_count)
+        history.best = run_final_comparison([history.best, last], collector, hyper, seed)
+        history.report_checkpoint(history.best)
+
+    return history.best
+
+
+class History:
+    """What training has produced so far. Part II extends it to write log files."""
+
+    def __init__(self) -> None:
+        self.returns: list[float] = []  # of every training episode
+        self.recent_weights: deque[Weights] = deque(maxlen=MEAN_WINDOW)  # one for each episode
+        self.best = Checkpoint([], episode=0)
+
+    @property
+    def training_mean(self) -> float:
+        """The mean return that the recent weights earned."""
+        return fmean(self.returns[-MEAN_WINDOW:])
+
+    def record_update(self, weights: Weights, batch: list[Episode], metrics: Metrics) -> None:
+        """Record the episodes that `weights` collected."""
+        self.returns += [episode.total_reward for episode in batch]
+        self.recent_weights += [weights] * len(batch)
+
+    def report_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Print a line of progress."""
+        print(
+            f"Episode {len(self.returns):,}: training mean {self.training_mean:.1f},"
+            f" checkpoint {checkpoint.mean_return:.1f}, best {self.best.mean_return:.1f}"
+        )
+
+
+# ── Ours: more hyperparameters ────────────────────────────────────────────────────────────────────
+
+type DecayRate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Hyperparameters(HandoutHyperparameters):
+    """The handout's and ours. The README measures what each addition is worth."""
+
+    # Adam
+    decay_to: UnitInterval = 0.35
+    """The final learning rate, as a fraction of the initial one."""
+    decay_steps: PositiveCount = 150
+    """Optimizer steps from the initial learning rate to the final one."""
+    adam_betas: tuple[DecayRate, DecayRate] = (0.4, 0.99)
+    """Adam's beta_1 and beta_2: decay rates of the first and second moments."""
+
+    # The baseline
+    baseline: bool = True
+    """Subtract a least-squares baseline from the returns."""
+    baseline_episodes: Annotated[int, Field(ge=10, le=1000)] = 30
+    """Recent episodes that the baseline is fitted on, rounded up to whole batches."""
+
+    # Scaling and symmetry
+    input_scale: tuple[PositiveFloat, ...] = (10, 2, 3.5, 6, 6, 7, 0.2, 0.2)
+    """Multiplies each input: x, y, their velocities, the angle, its velocity and the two legs."""
+    input_centre: tuple[float, ...] = (0, 0, 0, 0, 0, 0, 0, 0)
+    """Is subtracted from each input before it is scaled."""
+    output_scale: PositiveFloat = 3.5
+    """Multiplies the output layer's learning rate. It does not change the initial logits."""
+    mirror: bool = True
+    """Symmetrize the lander's policy under left-right reflection."""
+
+    # Initial weights
+    head_start: tuple[float, ...] = (2.2, 0, 0.7, 0)
+    """The initial output bias: do nothing, fire left, fire main, fire right."""
+    last_layer_start: PositiveFloat = 0.25
+    """The gain of the initial output weights: small, so that the initial bias dominates."""
+
+    # Checkpoints and early stopping
+    validate_every: PositiveCount = 100
+    """Training episodes between checkpoints."""
+    validate_above: float = 230
+    """Validate a checkpoint once the training mean reaches this, or stop_at if that is lower."""
+    validation_episodes: PositiveCount = 60
+    """Episodes in each validation."""
+    sharpness: PositiveFloat = 10
+    """An inverse temperature: multiplies a checkpoint's logits, if that scores higher."""
+    stop_at: float = 275
+    """Stop once a checkpoint's validation mean reaches this."""
+    step_budget: PositiveFloat = 4_000_000
+    """Stop after this many environment steps."""
+
+
+# ── Ours: a baseline. Subtracting the expected return reduces the gradient's variance ─────────────
+
+MAX_PAIRED_INPUTS = 8  # the number of pairs grows quadratically
+
+
+class LinearBaseline:
+    """Predicts G_t by least squares on recent episodes (after Duan et al., 2016)."""
+
+    def __init__(self, hyper: Hyperparameters) -> None:
+        self.hyper = hyper
+        self.input_pairs = np.triu_indices(min(len(hyper.input_scale), MAX_PAIRED_INPUTS))
+
+        # The normal equations, (XᵀX) w = Xᵀ G, are sums with one term for each batch.
+        batch_count = math.ceil(hyper.baseline_episodes / hyper.batch_size)
+        self.gram_matrices: deque[Any] = deque(maxlen=batch_count)
+        self.moment_vectors: deque[Any] = deque(maxlen=batch_count)
+
+    def compute_features(self, observations: Array) -> Array:
+        """Each input, its magnitude, each product of two inputs, and a cubic in time: (T, 56)."""
+        x = normalize_inputs(observations, self.hyper)
+        time_powers = np.vander(np.arange(len(x)) / 300, 4)  # a landing takes about 300 steps
+
+        first, second = self.input_pairs
+        products = x[:, first] * x[:, second]
+        return np.hstack([x, np.abs(x), products, time_powers])
+
+    def fit_predict(self, batch: list[Episode], returns: list[Array]) -> list[Array]:
+        """Add the batch to the fit, and return the predictions, (T,), for each episode."""
+        features = [self.compute_features(episode.observations[:-1]) for episode in batch]
+        self.gram_matrices.append(sum(X.T @ X for X in features))
+        self.moment_vectors.append(sum(X.T @ G for X, G in zip(features, returns, strict=True)))
+
+        # Some features repeat others, as |x| does if x >= 0. A small ridge makes the fit unique.
+        gram_matrix = sum(self.gram_matrices)
+        ridge = 1e-9 * np.diag(np.diag(gram_matrix) + 1)
+        coefficients = np.linalg.solve(gram_matrix + ridge, sum(self.moment_vectors))
+        return [X @ coefficients for X in features]
+
+
+def compute_explained_variance(predictions: Sequence[Array], targets: Sequence[Array]) -> float:
+    """1 - Var(target - prediction) / Var(target), over episodes. A perfect prediction gives 1."""
+    target = np.concatenate(targets)
+    residual = target - np.concatenate(predictions)
+    return float(1 - residual.var() / target.var()) if target.var() else math.nan
+
+
+# ── Ours: scaling. Adam moves all variables equally fast, so a scale acts as a learning rate ──────
+
+
+def normalize_inputs(observations: Tensor, hyper: Hyperparameters) -> Tensor:
+    """x = (observation - input_centre) * input_scale"""
+    return (observations - np.array(hyper.input_centre, float)) * np.array(hyper.input_scale)
+
+
+def scale_logits(weights: Weights, factor: float) -> Weights:
+    """Multiply the logits by `factor`. Above 1, the likeliest action becomes likelier."""
+    *hidden_layers, W3, b3 = weights
+    return [*hidden_layers, W3 * factor, b3 * factor]
+
+
+def fold_input_normalization(weights: Weights, scale: Any, centre: Any) -> Weights:
+    """Weights that compute from x what these compute from (x - centre) * scale."""
+    W1, b1, *later_layers = weights
+    W1 = W1 * np.reshape(scale, (-1, 1))
+    b1 = b1 - centre @ W1
+    return [np.asarray(array, np.float32) for array in [W1, b1, *later_layers]]
+
+
+def fold_scales(variables: Weights, hyper: Hyperparameters) -> Weights:
+    """The weights for raw observations that compute what a Network's variables do."""
+    weights = scale_logits(variables, hyper.output_scale)
+    return fold_input_normalization(weights, hyper.input_scale, hyper.input_centre)
+
+
+def unfold_scales(weights: Weights, hyper: Hyperparameters) -> Weights:
+    """The inverse of `fold_scales`."""
+    scale = np.array(hyper.input_scale)
+    variables = fold_input_normalization(weights, 1 / scale, -scale * hyper.input_centre)
+    return scale_logits(variables, 1 / hyper.output_scale)
+
+
+# ── Ours: symmetry. What the lander learns on one side of the pad holds on the other ──────────────
+
+# A reflection negates x, the angle and their velocities, and swaps the legs.
 REFLECTION_SIGNS = np.array([-1, 1, -1, 1, -1, -1, 1, 1], np.float32)
 REFLECT_INPUTS = np.diag(REFLECTION_SIGNS)[[0, 1, 2, 3, 4, 5, 7, 6]]
-REFLECT_ACTIONS = np.eye(4, dtype=np.float32)[[0, 3, 2, 1]]
+
+
+def get_output_reflection(output_count: int) -> Array:
+    """The matrix that takes output i to -i, modulo `output_count`. It swaps the side engines."""
+    return np.eye(output_count, dtype=np.float32)[-np.arange(output_count)]
 
 
 def symmetrize_weights(weights: Weights) -> Weights:
     """Average a network with its reflection, in which each hidden layer's units are reversed."""
     W1, b1, *middle_layers, W3, b3 = weights
-    is_critic = b3.shape[0] == 1  # a state and its reflection have the same value
-    reflect_outputs = np.eye(1, dtype=np.float32) if is_critic else REFLECT_ACTIONS
+    reflect_outputs = get_output_reflection(b3.shape[0])
 
     reflection = [REFLECT_INPUTS @ W1[:, ::-1], b1[::-1]]
     for W, b in itertools.batched(middle_layers, 2, strict=True):
@@ -541,7 +565,7 @@ def symmetrize_weights(weights: Weights) -> Weights:
     return [(array + other) / 2 for array, other in zip(weights, reflection, strict=True)]
 
 
-# ── Initial weights ───────────────────────────────────────────────────────────────────────────────
+# ── Ours: initial weights ─────────────────────────────────────────────────────────────────────────
 
 
 def sample_initial_weights(rng: np.random.Generator, hyper: Hyperparameters) -> Weights:
@@ -561,28 +585,8 @@ def sample_initial_weights(rng: np.random.Generator, hyper: Hyperparameters) -> 
     return fold_input_normalization(weights, hyper.input_scale, hyper.input_centre)
 
 
-def choose_initial_weights(
-    collector: RolloutCollector, hyper: Hyperparameters, seed: int
-) -> Weights:
-    """Initial weights, resampled while the first batch's returns are equal and teach nothing."""
-    rng = np.random.default_rng(seed)
-    seeds = get_episode_seeds(seed, TRAINING)[: min(hyper.batch_size, hyper.episodes)]
+# ── Ours: checkpoints, which are averaged, scaled and validated ───────────────────────────────────
 
-    for _ in range(hyper.start_draws):
-        weights = sample_initial_weights(rng, hyper)
-        step_count = collector.step_count
-        returns = {episode.total_reward for episode in collector.collect_rollouts(weights, seeds)}
-
-        if len(returns) > 1 or len(seeds) == 1 or collector.step_count >= hyper.step_budget:
-            break
-
-    collector.step_count = step_count  # `learn` collects the last batch again, and counts it
-    return weights
-
-
-# ── Checkpoints: returns rise and fall, so the last weights are seldom the best ───────────────────
-
-MEAN_WINDOW = 100  # episodes in the training mean, as in Gym's definition of "solved"
 FINAL_COMPARISON_EPISODES = 30
 MAX_LOGIT = 79  # a grader's exp(logit) overflows float32 at 88
 
@@ -599,36 +603,6 @@ class Checkpoint(NamedTuple):
 def get_mean_return(checkpoint: Checkpoint) -> float:
     """The key by which checkpoints are ranked."""
     return checkpoint.mean_return
-
-
-def limit_logits(weights: Weights) -> Weights:
-    """Scale the logits down, if need be, so that no observation takes one past MAX_LOGIT."""
-    *_, W3, b3 = weights
-    bounds = np.abs(W3).sum(axis=0) + np.abs(b3)  # since |tanh| <= 1
-    return scale_logits(weights, MAX_LOGIT / max(MAX_LOGIT, float(bounds.max())))
-
-
-def scale_checkpoint(checkpoint: Checkpoint, factor: float) -> Checkpoint:
-    """A copy whose logits are multiplied by up to `factor`. It has no score until it is validated.
-
-    With larger logits the policy still samples, but it drops the exploratory engine bursts that
-    keep a landed lander from coming to rest.
-    """
-    weights = limit_logits(scale_logits(checkpoint.weights, factor))
-    return Checkpoint(weights, checkpoint.episode)
-
-
-def select_checkpoint(
-    checkpoints: list[Checkpoint], collector: RolloutCollector, seeds: Sequence[int]
-) -> Checkpoint:
-    """Validate each checkpoint on the same episodes, and return the best. The first wins a tie."""
-    validated = []
-    for checkpoint in checkpoints:
-        episodes = collector.collect_rollouts(checkpoint.weights, seeds)
-        mean_return = fmean(episode.total_reward for episode in episodes)
-        validated.append(checkpoint._replace(mean_return=mean_return, is_validated=True))
-
-    return max(validated, key=get_mean_return)
 
 
 def create_checkpoint(
@@ -662,67 +636,188 @@ def run_final_comparison(
     return select_checkpoint(variants, collector, seeds)
 
 
-# ── The training loop ─────────────────────────────────────────────────────────────────────────────
+def select_checkpoint(
+    checkpoints: list[Checkpoint], collector: RolloutCollector, seeds: Sequence[int]
+) -> Checkpoint:
+    """Validate each checkpoint on the same episodes, and return the best. The first wins a tie."""
+    validated = []
+    for checkpoint in checkpoints:
+        episodes = collector.collect_rollouts(checkpoint.weights, seeds)
+        mean_return = fmean(episode.total_reward for episode in episodes)
+        validated.append(checkpoint._replace(mean_return=mean_return, is_validated=True))
+
+    return max(validated, key=get_mean_return)
 
 
-class History:
-    """What training has produced so far."""
+def scale_checkpoint(checkpoint: Checkpoint, factor: float) -> Checkpoint:
+    """A copy whose logits are multiplied by up to `factor`. It has no score until it is validated.
 
-    def __init__(self) -> None:
-        self.returns: list[float] = []  # of every training episode
-        self.recent_weights: deque[Weights] = deque(maxlen=MEAN_WINDOW)  # one for each episode
-        self.best = Checkpoint([], episode=0)
-
-    @property
-    def training_mean(self) -> float:
-        """The mean return that the recent weights earned."""
-        return fmean(self.returns[-MEAN_WINDOW:])
-
-    def record_update(self, weights: Weights, batch: list[Episode], metrics: Metrics) -> None:
-        """Record the episodes that `weights` collected."""
-        self.returns += [episode.total_reward for episode in batch]
-        self.recent_weights += [weights] * len(batch)
-
-    def report_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Print a line of progress."""
-        print(
-            f"Episode {len(self.returns):,}: training mean {self.training_mean:.1f},"
-            f" checkpoint {checkpoint.mean_return:.1f}, best {self.best.mean_return:.1f}"
-        )
+    With larger logits the policy still samples, but it drops the exploratory engine bursts that
+    keep a landed lander from coming to rest.
+    """
+    weights = limit_logits(scale_logits(checkpoint.weights, factor))
+    return Checkpoint(weights, checkpoint.episode)
 
 
-def learn(learner: Any, collector: RolloutCollector, history: History, seed: int) -> Checkpoint:
-    """Collect a batch, update, repeat, and return the best checkpoint."""
-    hyper = learner.hyper
-    training_seeds = get_episode_seeds(seed, TRAINING)[: hyper.episodes]
-    checkpoint = history.best
+def limit_logits(weights: Weights) -> Weights:
+    """Scale the logits down, if need be, so that with tanh layers none can pass MAX_LOGIT.
 
-    for seeds in itertools.batched(training_seeds, hyper.batch_size, strict=False):
-        weights = learner.policy.get_weights()
-        batch = collector.collect_rollouts(weights, seeds)
-        metrics = learner.update(batch)
-        history.record_update(weights, batch, metrics)
+    An unbounded activation, such as ReLU, has no such guarantee.
+    """
+    *_, W3, b3 = weights
+    bounds = np.abs(W3).sum(axis=0) + np.abs(b3)  # since |tanh| <= 1
+    return scale_logits(weights, MAX_LOGIT / max(MAX_LOGIT, float(bounds.max())))
 
-        episode_count = len(history.returns)
-        is_last = episode_count == hyper.episodes or collector.step_count >= hyper.step_budget
-        if is_last or episode_count - checkpoint.episode >= hyper.validate_every:
-            checkpoint = create_checkpoint(history, collector, hyper, seed)
-            history.best = max(history.best, checkpoint, key=get_mean_return)
-            history.report_checkpoint(checkpoint)
 
-        if is_last or history.best.mean_return >= hyper.stop_at:
-            break
+# ── Running the assignment ────────────────────────────────────────────────────────────────────────
 
-    # A run that ends early may still have been improving, and has not yet tried scaling.
-    if not history.best.is_validated:
-        last = Checkpoint(learner.policy.get_weights(), episode_count)
-        history.best = run_final_comparison([history.best, last], collector, hyper, seed)
-        history.report_checkpoint(history.best)
+TENSORFLOW_VARIABLES = {
+    "TF_CPP_MIN_LOG_LEVEL": "2",  # errors only
+    "TF_ENABLE_ONEDNN_OPTS": "0",  # verbose, and no faster at this size
+    "TF_USE_LEGACY_KERAS": "0",
+    "KERAS_BACKEND": "tensorflow",
+    "KERAS_NNX_ENABLED": "0",
+    "KERAS_HOME": os.devnull,  # so that no keras.json is read or written
+}
 
-    return history.best
+
+def pickle_weights(weights: Weights) -> bytes:
+    """The course tester's format, which Python 2 or 3 with NumPy 1 or 2 can read."""
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer, protocol=2)
+
+    # NumPy's own reducer names a private module, which NumPy 1 does not have.
+    pickler.dispatch_table = {np.ndarray: lambda array: (np.array, (array.tolist(), "float32"))}
+    pickler.dump(list(weights))
+    return buffer.getvalue()
+
+
+def run_assignment(seed: int = 0) -> None:
+    """Train the lander in this process, print the progress, and write the best weights to ws.p."""
+    os.environ.update(TENSORFLOW_VARIABLES)
+
+    hyper = Hyperparameters()
+    initial_weights = sample_initial_weights(np.random.default_rng(seed), hyper)
+    collector = RolloutCollector(gym.make(LANDER))
+    best = learn(Reinforce(initial_weights, hyper), collector, History(), seed)
+
+    Path("ws.p").write_bytes(pickle_weights(best.weights))
+    print(f"Wrote ws.p: the weights after {best.episode:,} episodes, with {best.mean_return:.1f}")
 
 
 # ══ Part II: the program ══════════════════════════════════════════════════════════════════════════
+
+# Part I imports only what it needs, so that it can be handed in alone.
+# ruff: noqa: E402
+import argparse
+import atexit
+import csv
+import dataclasses
+import functools
+import gc
+import glob
+import importlib
+import json
+import multiprocessing
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+import traceback
+import uuid
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    ExitStack,
+    chdir,
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
+from dataclasses import dataclass
+from statistics import median
+from typing import Self, TextIO
+
+import cloudpickle
+import loky
+import pydantic
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from pydantic import FiniteFloat, NonNegativeFloat, NonNegativeInt
+from tabulate import tabulate
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+# ── The algorithms ────────────────────────────────────────────────────────────────────────────────
+
+
+class ProgramHyperparameters(Hyperparameters):
+    """Part I's hyperparameters, and those that only Part II uses. Each is a command-line flag."""
+
+    start_draws: PositiveCount = 50
+    """The most times to sample initial weights, until the first batch's returns differ."""
+    resumed_spread: PositiveFloat = 2.5
+    """Scale resumed logits down to this standard deviation, to restore exploration."""
+
+    ppo_lambda: UnitInterval = 0.95
+    """GAE's lambda: 0 gives the one-step TD error, and 1 the Monte Carlo return."""
+    ppo_clip: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """The probability ratio is clipped to within this of 1."""
+    ppo_entropy: NonNegativeFloat = 0.003
+    """The coefficient of the entropy bonus."""
+    ppo_passes: PositiveCount = 5
+    """PPO's epochs over each batch."""
+    ppo_minibatches: PositiveCount = 8
+    """Minibatches in each epoch."""
+    ppo_critic_hidden: Annotated[tuple[LayerSize, ...], Field(min_length=1)] = (64, 64)
+    """Units in each of the critic's hidden layers."""
+    ppo_critic_scale: PositiveFloat = 0.5
+    """Multiplies the learning rate of the critic's output layer."""
+
+
+HIDDEN_LAYER_COUNT = len(Hyperparameters().hidden)
+ALGORITHMS = {
+    "reinforce": ProgramHyperparameters(),
+    "plain": ProgramHyperparameters(  # the handout's values, and none of the additions
+        hidden=(15,) * HIDDEN_LAYER_COUNT,
+        gamma=0.99,
+        learning_rate=0.005,
+        decay_to=1,
+        adam_betas=(0.9, 0.999),
+        baseline=False,
+        mirror=False,
+        input_scale=(1,) * 8,
+        output_scale=1,
+        head_start=(0,) * 4,
+        last_layer_start=1,
+        sharpness=1,
+    ),
+    "actor-critic": ProgramHyperparameters(
+        learning_rate=0.003,
+        decay_to=0.1,
+        decay_steps=12_000,
+        adam_betas=(0.8, 0.99),
+        baseline=False,
+        input_scale=(12, 3, 3, 6, 6, 4.5, 0.5, 0.5),
+        output_scale=2,
+        head_start=(2.2, 0, 0.8, 0),
+        validate_above=285,  # it keeps improving, so earlier validations would only cost steps
+        validation_episodes=100,
+        sharpness=3,
+        step_budget=900_000,
+    ).model_copy(update={"stop_at": math.inf}),
+}
+
 
 # ── Beyond the assignment: an actor-critic (PPO) ──────────────────────────────────────────────────
 
@@ -748,7 +843,7 @@ def compute_clipped_objective(ratio: Tensor, advantages: Tensor, clip_range: flo
 class ActorCritic:
     """PPO: a second network learns the expected return, and each batch is used several times."""
 
-    def __init__(self, weights: Weights, hyper: Hyperparameters) -> None:
+    def __init__(self, weights: Weights, hyper: ProgramHyperparameters) -> None:
         import tensorflow as tf
 
         self.hyper = hyper
@@ -825,8 +920,7 @@ class ActorCritic:
         mean_square = np.mean(np.concatenate(returns) ** 2)
         self.return_scale = max(self.return_scale, math.sqrt(mean_square))
 
-        observations = np.concatenate([episode.observations[:-1] for episode in batch])
-        actions = np.concatenate([episode.actions for episode in batch])
+        observations, actions = concatenate_steps(batch)
         old_logits = compute_logits(self.policy.get_weights(), observations)
         values, targets = self.compute_critic_targets(batch)
         advantages = targets - values
@@ -848,40 +942,6 @@ class ActorCritic:
         for _ in range(self.hyper.ppo_passes):
             indices = self.rng.permutation(step_count)[:sample_size]
             yield from np.array_split(indices, min(self.hyper.ppo_minibatches, sample_size))
-
-
-HIDDEN_LAYER_COUNT = len(Hyperparameters().hidden)
-ALGORITHMS = {
-    "reinforce": Hyperparameters(),
-    "plain": Hyperparameters(  # the handout's values, and none of the additions
-        hidden=(15,) * HIDDEN_LAYER_COUNT,
-        gamma=0.99,
-        learning_rate=0.005,
-        decay_to=1,
-        adam_betas=(0.9, 0.999),
-        baseline=False,
-        mirror=False,
-        input_scale=(1,) * 8,
-        output_scale=1,
-        head_start=(0,) * 4,
-        last_layer_start=1,
-        sharpness=1,
-    ),
-    "actor-critic": Hyperparameters(
-        learning_rate=0.003,
-        decay_to=0.1,
-        decay_steps=12_000,
-        adam_betas=(0.8, 0.99),
-        baseline=False,
-        input_scale=(12, 3, 3, 6, 6, 4.5, 0.5, 0.5),
-        output_scale=2,
-        head_start=(2.2, 0, 0.8, 0),
-        validate_above=285,  # it keeps improving, so earlier validations would only cost steps
-        validation_episodes=100,
-        sharpness=3,
-        step_budget=900_000,
-    ).model_copy(update={"stop_at": math.inf}),
-}
 
 
 # ── Errors ────────────────────────────────────────────────────────────────────────────────────────
@@ -937,15 +997,14 @@ def escape_control_characters(text: object) -> str:
 
 # ── Settings: what the user asked for ─────────────────────────────────────────────────────────────
 
-LANDER = "LunarLander-v3"
 MAX_WORKERS = 61 if sys.platform == "win32" else 64  # Windows can wait on no more
 MAX_TIME_LIMIT = 100_000  # steps in one episode
 
 EVALUATION_SETTINGS = {"greedy", "render", "gif", "csv"}
-TRAINING_SETTINGS = {"algorithm", "resume", *Hyperparameters.model_fields} - {"episodes"}
+TRAINING_SETTINGS = {"algorithm", "resume", *ProgramHyperparameters.model_fields} - {"episodes"}
 
 
-class Settings(Hyperparameters):
+class Settings(ProgramHyperparameters):
     """One field for each flag. A hyperparameter that is not given has the algorithm's value."""
 
     env: str = LANDER
@@ -983,7 +1042,7 @@ class Settings(Hyperparameters):
         defaults = get_default_settings(values.get("algorithm"))
 
         for name in values.keys() & defaults.keys():
-            is_omitted = values[name] is None and name in Hyperparameters.model_fields
+            is_omitted = values[name] is None and name in ProgramHyperparameters.model_fields
             is_filled_in = name not in given_names and np.array_equal(values[name], defaults[name])
             if is_omitted or is_filled_in:
                 del values[name]
@@ -1054,7 +1113,7 @@ class Settings(Hyperparameters):
 def get_default_settings(algorithm: object) -> dict[str, Any]:
     """Every setting's default for an algorithm."""
     defaults = {name: field.default for name, field in Settings.model_fields.items()}
-    hyper = ALGORITHMS.get(str(algorithm), Hyperparameters())
+    hyper = ALGORITHMS.get(str(algorithm), ProgramHyperparameters())
     return defaults | hyper.model_dump(exclude={"episodes"})
 
 
@@ -1139,7 +1198,6 @@ class Environment:
     observation_space: gym.Space[Any]
     input_count: int
     action_count: int
-    first_action: int
     render_modes: Sequence[str]
     is_lander: bool
     thresholds: dict[str, float]  # "pass" and "solved", if any; the first decides the verdict
@@ -1203,7 +1261,6 @@ def inspect_environment(
         observation_space=env.observation_space,
         input_count=gym.spaces.flatdim(env.observation_space),
         action_count=int(env.action_space.n),
-        first_action=int(env.action_space.start),
         render_modes=env.metadata.get("render_modes") or [],
         is_lander=is_lander(env),
         thresholds=get_thresholds(env, registered),
@@ -1309,9 +1366,15 @@ def is_vector_space(space: gym.Space[Any]) -> bool:
     return isinstance(space, gym.spaces.Box) and len(space.shape) == 1
 
 
-def flatten_observations(env: Env) -> Env:
-    """The same environment, with each observation as a vector."""
-    return env if is_vector_space(env.observation_space) else gym.wrappers.FlattenObservation(env)
+def adapt_spaces(env: Any) -> Any:
+    """The same environment, with each observation as a vector, and with actions from 0."""
+    if not is_vector_space(env.observation_space):
+        env = gym.wrappers.FlattenObservation(env)
+
+    if start := int(env.action_space.start):
+        space: Any = gym.spaces.Discrete(env.action_space.n)
+        env = gym.wrappers.TransformAction(env, lambda action: start + action, space)
+    return env
 
 
 def collect_episode_in_new_env(
@@ -1319,7 +1382,7 @@ def collect_episode_in_new_env(
 ) -> tuple[Any, ...]:
     """One Episode, as a plain tuple that any process can unpickle."""
     with open_env(seed, max_episode_steps=time_limit) as env:
-        episode = collect_episode(flatten_observations(env), weights, seed, greedy)
+        episode = collect_episode(adapt_spaces(env), weights, seed, greedy)
         if not is_finite([episode.observations, episode.rewards]):
             raise Failure("it returned a reward or observation of NaN or inf")
 
@@ -1373,15 +1436,6 @@ def fits_space(observation: Any, space: gym.Space[Any]) -> bool:
 
 
 # ── The caller's process: leave it as it was ──────────────────────────────────────────────────────
-
-TENSORFLOW_VARIABLES = {
-    "TF_CPP_MIN_LOG_LEVEL": "2",  # errors only
-    "TF_ENABLE_ONEDNN_OPTS": "0",  # verbose, and no faster at this size
-    "TF_USE_LEGACY_KERAS": "0",
-    "KERAS_BACKEND": "tensorflow",
-    "KERAS_NNX_ENABLED": "0",
-    "KERAS_HOME": os.devnull,  # so that no keras.json is read or written
-}
 
 
 @contextmanager
@@ -1475,26 +1529,16 @@ class WorkerFailure(Failure):
     """A fault of the workers, and not of the weights that they were given."""
 
 
-class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles `type` aliases as text, since pickle would refer to them in this module."""
-
-    def reducer_override(self, value: Any) -> Any:
-        """How to rebuild `value`."""
-        if isinstance(value, TypeAliasType):
-            return str, (value.__name__,)
-        return super().reducer_override(value)
-
-
 def pickle_by_value(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with all its code, pickled once, for workers that may not find this file."""
-    buffer = io.BytesIO()
+    """A function with all its code, pickled once, for workers that may not find this file.
+
+    Its annotations go with it, and an alias that a `type` statement defines cannot be sent.
+    """
     with PICKLING_LOCK, ExitStack() as stack:
         if __name__ in sys.modules:
             cloudpickle.register_pickle_by_value(sys.modules[__name__])
             stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[__name__])
-        CodePickler(buffer).dump(function)
-
-    code = buffer.getvalue()
+        code = cloudpickle.dumps(function)
 
     def call_in_worker(*arguments: Any) -> Any:
         # Unpickling takes a tenth as long as an episode, so each worker does it only once.
@@ -1689,15 +1733,8 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 
 def save_weights(path: str | Path, weights: Weights) -> None:
-    """Write the course tester's format, which Python 2 or 3 with NumPy 1 or 2 can read."""
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer, protocol=2)
-
-    # NumPy's own reducer names a private module, which NumPy 1 does not have.
-    pickler.dispatch_table = {np.ndarray: lambda array: (np.array, (array.tolist(), "float32"))}
-    pickler.dump(list(weights))
-
-    write_atomically(Path(path), buffer.getvalue())
+    """Write a weights file."""
+    write_atomically(Path(path), pickle_weights(weights))
 
 
 def estimate_file_size(layer_sizes: Sequence[int]) -> int:
@@ -2264,13 +2301,13 @@ GIF_TICK_MS = 10  # the format's resolution
 
 
 def add_step_callback(env: Env, callback: Callable[[], None]) -> Env:
-    """The same environment, flattened, which also calls `callback` after every step."""
+    """The same environment, adapted to the policy, which also calls `callback` after every step."""
 
     def forward_reward(reward: Any) -> Any:
         callback()
         return reward
 
-    return gym.wrappers.TransformReward(flatten_observations(env), forward_reward)
+    return gym.wrappers.TransformReward(adapt_spaces(env), forward_reward)
 
 
 def configure_sdl() -> Any:
@@ -2350,6 +2387,7 @@ def render_episodes(weights: Weights, config: EvaluationConfig) -> None:
 
 # ── Resolving the settings of a training run ──────────────────────────────────────────────────────
 
+MAX_BASELINE_INPUTS = 64  # the time of its fit grows with the cube of this
 INITIALIZATION_SETTINGS = {"hidden", "head_start", "last_layer_start", "start_draws"}
 
 
@@ -2358,7 +2396,7 @@ class TrainingConfig:
     """The settings of a training run, resolved and validated."""
 
     environment: Environment
-    hyper: Hyperparameters
+    hyper: ProgramHyperparameters
     algorithm: str
     seed: int
     worker_count: int
@@ -2398,28 +2436,42 @@ def resolve_training(settings: Settings) -> TrainingConfig:
     return config
 
 
-def resolve_hyperparameters(
-    algorithm: str, given: dict[str, Any], environment: Environment, resumed: Weights | None
-) -> Hyperparameters:
-    """The algorithm's values, adapted to the environment, and overridden by what was given."""
-    hyper = ALGORITHMS[algorithm]
-    if not environment.is_lander:
-        hyper = hyper.adapt_to_environment(environment.input_count, environment.action_count)
-
-    values = dict(hyper)
+def adapt_to_environment(algorithm: str, environment: Environment) -> dict[str, Any]:
+    """The algorithm's hyperparameters, without those of the lander's that do not apply."""
+    values = dict(ALGORITHMS[algorithm])
     if "pass" not in environment.thresholds:
         values["validate_above"] = values["stop_at"] = environment.solved_threshold
+    if environment.is_lander:
+        return values
+
+    return values | {
+        "baseline": values["baseline"] and environment.input_count <= MAX_BASELINE_INPUTS,
+        "mirror": False,
+        "input_scale": (1,) * environment.input_count,
+        "input_centre": (0,) * environment.input_count,
+        "head_start": (0,) * environment.action_count,
+        "validation_episodes": 50,
+        "ppo_entropy": 0.03,  # sparse rewards need more exploration than the lander's
+    }
+
+
+def resolve_hyperparameters(
+    algorithm: str, given: dict[str, Any], environment: Environment, resumed: Weights | None
+) -> ProgramHyperparameters:
+    """The algorithm's values, adapted to the environment, and overridden by what was given."""
+    values = adapt_to_environment(algorithm, environment)
     if "episodes" in given:
         values["step_budget"] = values["stop_at"] = math.inf
     if resumed:
         values["hidden"] = get_hidden_sizes(resumed)
-        values["mirror"] = hyper.mirror and is_symmetric(resumed)  # or it would damage them
+        values["mirror"] = values["mirror"] and is_symmetric(resumed)  # or it would damage them
 
     # The usual learning rate would saturate wider layers.
     relative_width = max(given.get("hidden", values["hidden"])) / max(Hyperparameters().hidden)
     values["learning_rate"] /= max(1, relative_width)
 
-    return hyper.model_copy(update={name: given.get(name, values[name]) for name in values})
+    values |= {name: given[name] for name in values if name in given}
+    return ProgramHyperparameters.model_construct(**values)  # validation would refuse infinity
 
 
 def is_symmetric(weights: Weights) -> bool:
@@ -2487,7 +2539,7 @@ def validate_symmetry(config: TrainingConfig) -> None:
     reflections = {
         "input_scale": np.abs(REFLECT_INPUTS),
         "input_centre": REFLECT_INPUTS,
-        "head_start": REFLECT_ACTIONS,
+        "head_start": get_output_reflection(len(hyper.head_start)),
     }
     for name, reflection in reflections.items():
         values = getattr(hyper, name)
@@ -2736,7 +2788,7 @@ def derive_resume_seed(seed: int, weights: Weights) -> int:
 
 
 def validate_resumed_weights(
-    weights: Weights, pool: WorkerPool, hyper: Hyperparameters, seed: int
+    weights: Weights, pool: WorkerPool, hyper: ProgramHyperparameters, seed: int
 ) -> tuple[Checkpoint, Weights]:
     """The checkpoint for resumed weights, and a copy of them that explores enough to train."""
     seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
@@ -2840,6 +2892,25 @@ def find_solved_episode(returns: Any, threshold: float) -> int | None:
     """The first episode at which the last MEAN_WINDOW returns averaged the threshold."""
     [indices] = np.nonzero(compute_moving_average(returns)[MEAN_WINDOW - 1 :] >= threshold)
     return int(indices[0]) + MEAN_WINDOW if len(indices) else None
+
+
+def choose_initial_weights(
+    collector: RolloutCollector, hyper: ProgramHyperparameters, seed: int
+) -> Weights:
+    """Initial weights, resampled while the first batch's returns are equal and teach nothing."""
+    rng = np.random.default_rng(seed)
+    seeds = get_episode_seeds(seed, TRAINING)[: min(hyper.batch_size, hyper.episodes)]
+
+    for _ in range(hyper.start_draws):
+        weights = sample_initial_weights(rng, hyper)
+        step_count = collector.step_count
+        returns = {episode.total_reward for episode in collector.collect_rollouts(weights, seeds)}
+
+        if len(returns) > 1 or len(seeds) == 1 or collector.step_count >= hyper.step_budget:
+            break
+
+    collector.step_count = step_count  # `learn` collects the last batch again, and counts it
+    return weights
 
 
 def train_policy(weights: Weights, logger: RunLogger, seed: int) -> Checkpoint:
@@ -3621,7 +3692,9 @@ def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
     )
 
     # The hyperparameters, which are many and seldom needed, come last in the help.
-    names = sorted(Settings.model_fields, key=lambda name: name in Hyperparameters.model_fields)
+    names = sorted(
+        Settings.model_fields, key=lambda name: name in ProgramHyperparameters.model_fields
+    )
     for name in names:
         if name in EVALUATION_SETTINGS:
             add_flag(evaluation_group, name)

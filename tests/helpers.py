@@ -37,7 +37,7 @@ def run_process(command, **variables):
 
 def run_script(source, **variables):
     """What a user's own script prints."""
-    Path("user_script.py").write_text(source)
+    Path("user_script.py").write_text(source, encoding="utf-8")
     result = run_process([sys.executable, "user_script.py"], **variables)
     assert result.returncode == 0
     return result.stdout

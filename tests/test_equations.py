@@ -99,11 +99,11 @@ def estimate_gradient(weights, *objective_arguments):
 
 @pytest.mark.parametrize("origin", ["step", "start"])
 def test_each_update_is_one_adam_step_along_eq_4_and_reports_its_metrics(origin):
-    values = {"gamma": 0.9, "discount_from": origin, "adam_betas": (0.7, 0.8), "batch_size": 2}
+    values = {"gamma": 0.9, "discount_from": origin, "adam_betas": (0.7, 0.8)}
     learner = ll.Reinforce(make_random_weights(), make_hyperparameters("plain", **values))
     first_moment = second_moment = 0
 
-    for t, lengths in enumerate([[3, 12], [9, 7], [4, 2]], start=1):
+    for t, lengths in enumerate([[3, 12], [9, 7, 5], [4]], start=1):
         before = learner.policy.get_weights()
         batch = make_random_batch(lengths, seed=t)
         gradient = estimate_gradient(before, batch, 0.9, origin)
@@ -251,7 +251,7 @@ def test_limited_logits_stay_under_80_and_keep_their_proportions(seed, factor):
 
 @pytest.mark.parametrize("algorithm", [ll.Reinforce, ll.ActorCritic])
 def test_extreme_logits_and_degenerate_episodes_leave_the_weights_finite(algorithm):
-    learner = algorithm(make_constant_policy([1000, -1000, 0, -1000]), ll.Hyperparameters())
+    learner = algorithm(make_constant_policy([1000, -1000, 0, -1000]), make_hyperparameters())
     no_reward = [episode._replace(rewards=np.zeros(6)) for episode in make_random_batch([6])]
 
     for batch in (no_reward, make_random_batch([1]), make_random_batch([20, 1])):

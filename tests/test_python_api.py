@@ -42,11 +42,13 @@ for edit in ("float(reward)", "7.0"):
     assert " 35.0 " in second and " 35.0 " not in first
 
 
-def test_loads_from_a_path_under_another_name():
+@pytest.mark.parametrize("registration", ["", "sys.modules['submission'] = module"])
+def test_loads_from_a_path_under_another_name(registration):
     output = run_script(f"""
-import importlib.util
+import importlib.util, sys
 spec = importlib.util.spec_from_file_location("submission", {SCRIPT!r})
 module = importlib.util.module_from_spec(spec)
+{registration}
 spec.loader.exec_module(module)
 module.main({EVAL_FLAGS})
 """)

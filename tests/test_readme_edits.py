@@ -4,11 +4,21 @@ import importlib.util
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
-from helpers import ROOT, SIGN, STUB_LANDER, make_random_batch, read_csv, read_weights
+from helpers import (
+    LANDER,
+    ROOT,
+    SIGN,
+    STUB_LANDER,
+    make_random_batch,
+    read_csv,
+    read_weights,
+    run_process,
+    run_script,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("configure_tensorflow")
 
@@ -33,15 +43,23 @@ def edit_source(old, new):
     return SOURCE.replace(old, new)
 
 
-def test_part_one_learns_cartpole_with_nothing_below_it(import_source):
-    script = import_source(SOURCE[: SOURCE.index("# ══ Part II")])
-    collector = script.RolloutCollector(gym.make("CartPole-v1"))
-    hyper = script.Hyperparameters(stop_at=200).adapt_to_environment(input_count=4, action_count=2)
+def test_part_one_runs_alone_and_writes_the_weights_that_the_whole_script_does():
+    part_one, _ = edit_source("= 30_000", "= 200").split("# ══ Part II")
+    output = run_script(f"{part_one}run_assignment()\n", KERAS_BACKEND="torch")
+    assert "Episode 100: training mean" in output and "Wrote ws.p" in output
 
-    weights = script.sample_initial_weights(np.random.default_rng(0), hyper)
-    best = script.learn(script.Reinforce(weights, hyper), collector, script.History(), seed=0)
-    episodes = collector.collect_rollouts(best.weights, range(20))
-    assert np.mean([episode.total_reward for episode in episodes]) > 180
+    train(env=LANDER, episodes=200)
+    for alone, whole in zip(read_weights("ws.p"), read_weights("w.p"), strict=True):
+        np.testing.assert_allclose(alone, whole, atol=1e-3)
+
+
+def test_part_one_has_eq_1_on_its_first_page_and_imports_only_what_it_uses():
+    part_one, _ = SOURCE.split("# ══ Part II")
+    assert "h1 = tanh(x @ W1 + b1)" in "".join(part_one.splitlines()[:60])
+
+    Path("part_one.py").write_text(part_one, encoding="utf-8")
+    flags = ["--isolated", "--target-version=py314", "--select=F", "part_one.py"]
+    assert run_process([sys.executable, "-m", "ruff", "check", *flags]).returncode == 0
 
 
 def test_another_activation_is_used_in_rollouts_and_in_updates(import_source):
@@ -78,3 +96,13 @@ def test_an_entropy_bonus_with_a_flag_of_its_own(import_source):
         rows = read_csv(Path(script.train(settings)["run_dir"], "metrics.csv"))
         final_entropies.append(float(rows[-1]["entropy"]))
     assert final_entropies[0] < 0.3 and final_entropies[1] > 0.6
+
+
+@pytest.mark.parametrize("algorithm", ["reinforce", "actor-critic"])
+def test_a_metric_that_a_loss_returns_reaches_the_csv(import_source, algorithm):
+    assert SOURCE.count('"loss": ') == 2
+    script = import_source(SOURCE.replace('"loss": ', '"twos": 0 * logits + 2, "loss": '))
+    summary = script.train(script.Settings(env=SIGN, algorithm=algorithm, episodes=20, workers=1))
+
+    rows = read_csv(Path(summary["run_dir"], "metrics.csv"))
+    assert [row["twos"] for row in rows] == ["2.0", "2.0"]

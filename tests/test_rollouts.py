@@ -32,7 +32,8 @@ from helpers import (
 @pytest.mark.parametrize("env_id", ["Counter-v0", "ReusedBuffers-v0"])
 def test_episode_ends_either_way_with_its_arrays_aligned(env_id, limit, length, terminated):
     env = gym.make(env_id, max_episode_steps=limit, disable_env_checker=True)
-    episode = ll.collect_episode(env, make_constant_policy([0, 0], input_count=1), seed=0)
+    weights = make_constant_policy([0, 0], input_count=1)
+    episode = ll.collect_episode(ll.adapt_spaces(env), weights, seed=0)
 
     assert episode.terminated is terminated
     assert episode.observations[:, 0].tolist() == list(range(length + 1))

@@ -14,12 +14,13 @@ BATCH_COUNT = 20
 
 
 def compute_gradient(learner, batch):
-    observations = np.concatenate([episode.observations[:-1] for episode in batch])
-    actions = np.concatenate([episode.actions for episode in batch])
+    observations, actions = ll.concatenate_steps(batch)
     advantages, _ = learner.compute_advantages(batch)
 
     with tf.GradientTape() as tape:
-        loss = learner.compute_loss(tf.constant(observations), actions, np.float32(advantages))
+        loss = learner.compute_loss(
+            tf.constant(observations), actions, np.float32(advantages), len(batch)
+        )
     return np.concatenate(tape.gradient(loss["loss"], learner.policy.variables), axis=None)
 
 
