@@ -747,7 +747,7 @@ from contextlib import (
 )
 from dataclasses import dataclass
 from statistics import median
-from typing import Self, TextIO
+from typing import NotRequired, Self, TextIO, TypedDict, final
 
 import cloudpickle
 import loky
@@ -933,7 +933,7 @@ class ActorCritic:
             for indices in self.sample_minibatches(len(actions))
         ]
 
-        metrics = {name: fmean(float(step[name]) for step in history) for name in history[0]}
+        metrics = {name: fmean(np.mean(step[name]) for step in history) for name in history[0]}
         return metrics | {"explained_variance": compute_explained_variance([values], [targets])}
 
     def sample_minibatches(self, step_count: int) -> Iterator[Array]:
@@ -1005,7 +1005,7 @@ TRAINING_SETTINGS = {"algorithm", "resume", *ProgramHyperparameters.model_fields
 
 
 class Settings(ProgramHyperparameters):
-    """One field for each flag. A hyperparameter that is not given has the algorithm's value."""
+    """One field for each flag. A hyperparameter that is None takes the algorithm's value."""
 
     env: str = LANDER
     """A Gym environment with discrete actions; your own is module:Id."""
@@ -1038,14 +1038,8 @@ class Settings(ProgramHyperparameters):
 
     def __init__(self, **values: Any) -> None:
         """Validate the settings, which may be Python values or the command line's text."""
-        given_names = values.pop("given", [*values])  # `model_dump` adds this key
-        defaults = get_default_settings(values.get("algorithm"))
-
-        for name in values.keys() & defaults.keys():
-            is_omitted = values[name] is None and name in ProgramHyperparameters.model_fields
-            is_filled_in = name not in given_names and np.array_equal(values[name], defaults[name])
-            if is_omitted or is_filled_in:
-                del values[name]
+        omitted = [name for name in ProgramHyperparameters.model_fields if values.get(name) is None]
+        values = {name: value for name, value in values.items() if name not in omitted}
 
         try:
             super().__init__(**values)
@@ -1056,12 +1050,7 @@ class Settings(ProgramHyperparameters):
             actual = f"{name}={values[name]!r:.80}"
             raise Failure(f"{format_flag(name)}: {cause} (got {actual})") from None
 
-        for name in defaults.keys() - values.keys():
-            self.__dict__[name] = defaults[name]  # which, unlike a setting, does not count as given
-
-    @pydantic.model_serializer(mode="wrap")
-    def _add_given_names(self, serialize: Callable[[Self], Any]) -> Any:
-        return serialize(self) | {"given": sorted(self.model_fields_set)}
+        self.__dict__.update(dict.fromkeys(omitted))
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -1108,13 +1097,6 @@ class Settings(ProgramHyperparameters):
             for name, value in given.items()
             if value is not None and name not in switched_off
         }
-
-
-def get_default_settings(algorithm: object) -> dict[str, Any]:
-    """Every setting's default for an algorithm."""
-    defaults = {name: field.default for name, field in Settings.model_fields.items()}
-    hyper = ALGORITHMS.get(str(algorithm), ProgramHyperparameters())
-    return defaults | hyper.model_dump(exclude={"episodes"})
 
 
 def ensure_list(value: Any) -> list[Any]:
@@ -1568,9 +1550,13 @@ def run_task(
 class WorkerPool(RolloutCollector):
     """Collects episodes on a pool of processes, or in this one if there is only one worker."""
 
-    def __init__(self, environment: Environment, worker_count: int) -> None:
+    def __init__(self, environment: Environment, workers: int | None, episode_count: int) -> None:
+        """Use no more `workers`, by default one for each core, than `episode_count` can occupy."""
+        self.worker_count = min(workers or loky.cpu_count(), episode_count, MAX_WORKERS)
+        if multiprocessing.current_process().daemon:  # as in a Pool, where it may have no children
+            self.worker_count = 1
+
         self.environment = environment
-        self.worker_count = worker_count
         self.step_count = 0
         self.time_limit = environment.time_limit
 
@@ -1580,15 +1566,15 @@ class WorkerPool(RolloutCollector):
 
     def collect_rollouts(self, weights: Weights, seeds: Sequence[int]) -> list[Episode]:
         """One episode for each seed."""
-        episodes = list(self.iterate_rollouts(weights, seeds, self.time_limit))
+        episodes = list(self.iterate_rollouts(weights, seeds))
         self.step_count += sum(len(episode.actions) for episode in episodes)
         return episodes
 
     def iterate_rollouts(
-        self, weights: Weights, seeds: Sequence[int], time_limit: int, greedy: bool = False
+        self, weights: Weights, seeds: Sequence[int], greedy: bool = False
     ) -> Iterator[Episode]:
         """One episode for each seed, in order, with only a few in memory at a time."""
-        options = {"weights": weights, "time_limit": time_limit, "greedy": greedy}
+        options = {"weights": weights, "time_limit": self.time_limit, "greedy": greedy}
         for chunk in itertools.batched(seeds, MAX_PENDING_EPISODES, strict=False):
             yield from map(Episode._make, self.map(collect_episode_in_new_env, chunk, **options))
 
@@ -1634,13 +1620,6 @@ class WorkerPool(RolloutCollector):
         """Kill the workers and delete their files. A later call starts new ones."""
         self.executor = None
         self.resources.close()
-
-
-def resolve_worker_count(requested: int | None, episode_count: int) -> int:
-    """How many workers to use for `episode_count` episodes at a time."""
-    if multiprocessing.current_process().daemon:  # as in a Pool, where it may have no children
-        return 1
-    return int(min(requested or loky.cpu_count(), episode_count, MAX_WORKERS))
 
 
 # ── Progress ──────────────────────────────────────────────────────────────────────────────────────
@@ -1726,7 +1705,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary_path.replace(target)
 
 
-def write_json(path: Path, record: dict[str, Any]) -> None:
+def write_json(path: Path, record: object) -> None:
     """Write strict JSON, in which infinity is text."""
     strict = json.loads(json.dumps(record, default=str), parse_constant=str)
     write_atomically(path, json.dumps(strict, indent=2).encode())
@@ -2029,9 +2008,9 @@ PAD_HALF_WIDTH = 0.2
 SCREEN_HALF_WIDTH = 1
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """The statistics of one file's episode returns. The fields are the keys that --json prints."""
+@final
+class Evaluation(TypedDict):
+    """The statistics of one file's episode returns, as --json prints them."""
 
     weights: str
     env: str
@@ -2045,25 +2024,23 @@ class Evaluation:
     timed_out: int
     marks: dict[str, float]  # the reward thresholds
     passed: bool | None
-    outcomes: dict[str, int] | None = None  # for a lander
-    no_verdict: str | None = None  # why `passed` is None
-    gif: str | None = None
+    outcomes: NotRequired[dict[str, int]]  # for a lander
+    no_verdict: NotRequired[str]  # why `passed` is None
+    gif: NotRequired[str]
 
 
-@dataclass(frozen=True)
-class RejectedFile:
+@final
+class RejectedFile(TypedDict):
     """A file that could not be evaluated."""
 
     weights: str
     error: str
-    passed: bool = False
+    passed: bool
 
 
-def convert_to_json(result: Any) -> dict[str, Any]:
-    """A result as --json prints it. A field whose default is None is there only if it applies."""
-    optional = {field.name for field in dataclasses.fields(result) if field.default is None}
-    items = dataclasses.asdict(result).items()
-    return {name: value for name, value in items if value is not None or name not in optional}
+def get_evaluation_seeds(seed: int, episode_count: int | None = None) -> range:
+    """The episodes of --eval, and of a run's verdict."""
+    return get_episode_seeds(seed, EVALUATION)[: episode_count or EVALUATION_EPISODES]
 
 
 def classify_outcome(episode: Episode, environment: Environment) -> str:
@@ -2079,18 +2056,17 @@ def classify_outcome(episode: Episode, environment: Environment) -> str:
     return "out_of_bounds" if abs(x) >= SCREEN_HALF_WIDTH else "crashed"
 
 
-def explain_missing_verdict(environment: Environment, time_limit: int) -> str | None:
-    """Why a mean return can neither pass nor fail, if that is so."""
+def add_verdict(result: Evaluation, environment: Environment, time_limit: int) -> None:
+    """Judge a mean return, or say why it can neither pass nor fail."""
     if not environment.thresholds:
-        return "the environment has no reward threshold"
-    if not environment.is_standard_time_limit(time_limit):
-        return "the reward threshold is for the environment's own time limit"
-    return None
+        result["no_verdict"] = "the environment has no reward threshold"
+    elif not environment.is_standard_time_limit(time_limit):
+        result["no_verdict"] = "the reward threshold is for the environment's own time limit"
+    else:
+        result["passed"] = result["mean"] >= next(iter(environment.thresholds.values()))
 
 
-def evaluate_file(
-    path: Path, pool: WorkerPool, seeds: range, time_limit: int, greedy: bool = False
-) -> Evaluation:
+def evaluate_file(path: Path, pool: WorkerPool, seeds: range, greedy: bool = False) -> Evaluation:
     """Roll out a file's policy on these seeds, and judge its mean return."""
     environment = pool.environment
     weights = load_weights(path, environment)
@@ -2098,50 +2074,49 @@ def evaluate_file(
     returns = []
     outcome_counts: Counter[str] = Counter()
     with open_progress() as show_progress:
-        for episode in pool.iterate_rollouts(weights, seeds, time_limit, greedy):
+        for episode in pool.iterate_rollouts(weights, seeds, greedy):
             returns.append(episode.total_reward)
             outcome_counts[classify_outcome(episode, environment)] += 1
 
             text = f"{len(returns):,} of {len(seeds):,} episodes"
             show_progress(len(returns) / len(seeds), text)
 
-    mean = fmean(returns)
     std = float(np.std(returns))
-    no_verdict = explain_missing_verdict(environment, time_limit)
-    outcomes = {name: outcome_counts[name] for name in OUTCOMES}
-
-    return Evaluation(
+    result = Evaluation(
         weights=str(path),
-        env=environment.format_label(time_limit),
+        env=environment.format_label(pool.time_limit),
         episodes=len(returns),
         mode="greedy" if greedy else "sampled",
-        mean=mean,
+        mean=fmean(returns),
         std=std,
         min=min(returns),
         max=max(returns),
         standard_error=std / math.sqrt(len(returns) - 1) if len(returns) > 1 else None,
-        timed_out=outcomes["timed_out"],
+        timed_out=outcome_counts["timed_out"],
         marks=environment.thresholds,
-        passed=None if no_verdict else mean >= next(iter(environment.thresholds.values())),
-        outcomes=outcomes if environment.is_lander else None,
-        no_verdict=no_verdict,
+        passed=None,
     )
+    if environment.is_lander:
+        result["outcomes"] = {name: outcome_counts[name] for name in OUTCOMES}
+
+    add_verdict(result, environment, pool.time_limit)
+    return result
 
 
 def evaluate_or_reject(
-    path: Path, pool: WorkerPool, seeds: range, time_limit: int, greedy: bool = False
+    path: Path, pool: WorkerPool, seeds: range, greedy: bool = False
 ) -> Evaluation | RejectedFile:
     """Evaluate a file. What is wrong with it costs only its own result."""
     try:
         try:
-            return evaluate_file(path, pool, seeds, time_limit, greedy)
+            return evaluate_file(path, pool, seeds, greedy)
         except WorkerFailure:
             pool.close()  # new workers get one more attempt
-            return evaluate_file(path, pool, seeds, time_limit, greedy)
+            return evaluate_file(path, pool, seeds, greedy)
     except WorkerFailure:
         raise
     except Failure as failure:
-        return RejectedFile(str(path), str(failure))
+        return RejectedFile(weights=str(path), error=str(failure), passed=False)
 
 
 # ── --eval: one file, or a class's files ──────────────────────────────────────────────────────────
@@ -2152,19 +2127,14 @@ CSV_COLUMNS = (
 )
 
 
-@dataclass(frozen=True)
-class EvaluationConfig:
-    """The settings of --eval, resolved and validated."""
+class EvaluationConfig(NamedTuple):
+    """The settings of --eval, and what they resolve to."""
 
+    settings: Settings
     environment: Environment
+    seeds: range
     paths: list[Path]
     is_table: bool  # whether several files or a directory were given
-    seeds: range
-    worker_count: int
-    greedy: bool
-    render: bool
-    gif: Path | None
-    csv: Path | None
 
 
 def expand_glob(pattern: str | Path) -> list[Path]:
@@ -2195,43 +2165,33 @@ def resolve_evaluation(settings: Settings) -> EvaluationConfig:
 
     patterns = settings.weights or [str(environment.default_weights_path)]
     paths = [path for pattern in patterns for path in find_weights_files(pattern)]
-    episode_count = settings.episodes or EVALUATION_EPISODES
+    is_table = len(paths) > 1 or os.path.isdir(patterns[0])
+    validate_outputs(settings, environment, paths)
 
-    config = EvaluationConfig(
-        environment=environment,
-        paths=paths,
-        is_table=len(paths) > 1 or os.path.isdir(patterns[0]),
-        seeds=get_episode_seeds(settings.seed, EVALUATION)[:episode_count],
-        worker_count=resolve_worker_count(settings.workers, episode_count),
-        greedy=settings.greedy,
-        render=settings.render,
-        gif=settings.gif,
-        csv=settings.csv,
-    )
-    validate_outputs(config)
-    return config
+    seeds = get_evaluation_seeds(settings.seed, settings.episodes)
+    return EvaluationConfig(settings, environment, seeds, paths, is_table)
 
 
-def validate_outputs(config: EvaluationConfig) -> None:
+def validate_outputs(settings: Settings, environment: Environment, paths: list[Path]) -> None:
     """Fail unless --gif, --render and --csv can work, and can overwrite no weights."""
-    name = config.environment.name
-    render_modes = config.environment.render_modes
+    name = environment.name
+    render_modes = environment.render_modes
 
-    if (config.gif or config.render) and len(config.paths) > 1:
+    if (settings.gif or settings.render) and len(paths) > 1:
         raise Failure("--weights takes only one file for --gif and --render")
-    if config.gif and "rgb_array" not in render_modes:
+    if settings.gif and "rgb_array" not in render_modes:
         raise Failure(f"--gif needs the render mode rgb_array, which {name} does not have")
-    if config.render and not {"rgb_array", "human"} & set(render_modes):
+    if settings.render and not {"rgb_array", "human"} & set(render_modes):
         raise Failure(f"--render needs the render mode human or rgb_array, and {name} has neither")
 
-    if config.gif and not os.path.realpath(config.gif).lower().endswith(".gif"):
-        raise Failure(f"--gif should be a name that ends in .gif (got {config.gif})")
+    if settings.gif and not os.path.realpath(settings.gif).lower().endswith(".gif"):
+        raise Failure(f"--gif should be a name that ends in .gif (got {settings.gif})")
 
-    for flag, path in [("--gif", config.gif), ("--csv", config.csv)]:
+    for flag, path in [("--gif", settings.gif), ("--csv", settings.csv)]:
         if path:
             validate_writable(path)
             target = path.resolve()
-            is_input = any(each.exists() and each.resolve() == target for each in config.paths)
+            is_input = any(each.exists() and each.resolve() == target for each in paths)
             if is_input or target.suffix == ".p":
                 raise Failure(f"{flag} would overwrite the weights in {path}")
 
@@ -2240,26 +2200,26 @@ def run_evaluation(
     config: EvaluationConfig, on_result: Callable[[Any], None] = lambda result: None
 ) -> list[Evaluation | RejectedFile]:
     """Evaluate every file on the same episodes, and write or show what was asked for."""
-    time_limit = config.environment.time_limit
+    settings, environment, seeds, paths, _ = config
     results = []
 
-    with closing(WorkerPool(config.environment, config.worker_count)) as pool:
+    with closing(WorkerPool(environment, settings.workers, len(seeds))) as pool:
         with suppress(WorkerFailure):  # a dead worker is dealt with below
-            list(pool.map(validate_reset_and_step, config.seeds[:1]))
+            list(pool.map(validate_reset_and_step, seeds[:1]))
 
-        for path in config.paths:
-            result = evaluate_or_reject(path, pool, config.seeds, time_limit, config.greedy)
-            if isinstance(result, Evaluation) and config.gif:
-                record_gif(config.gif, load_weights(path, config.environment), config)
-                result = dataclasses.replace(result, gif=str(config.gif))
-            if isinstance(result, Evaluation) and config.render:
-                render_episodes(load_weights(path, config.environment), config)
+        for path in paths:
+            result = evaluate_or_reject(path, pool, seeds, settings.greedy)
+            if "error" not in result and settings.gif:
+                record_gif(settings.gif, load_weights(path, environment), config)
+                result["gif"] = str(settings.gif)
+            if "error" not in result and settings.render:
+                render_episodes(load_weights(path, environment), config)
 
             results.append(result)
             on_result(result)
 
-    if config.csv:
-        write_results_csv(config.csv, results)
+    if settings.csv:
+        write_results_csv(settings.csv, results)
     return results
 
 
@@ -2270,10 +2230,10 @@ def write_results_csv(path: Path, results: Iterable[Evaluation | RejectedFile]) 
     writer.writeheader()
 
     for result in results:
-        row = convert_to_json(result)
-        if re.match(r"[-+=@\s]|[\d.,:/eE-]+$", result.weights):  # a formula, number or date
-            row["weights"] = f"./{result.weights}"
-        writer.writerow(dict.fromkeys(CSV_COLUMNS) | row | row.get("outcomes", {}))
+        row: dict[str, Any] = {**dict.fromkeys(CSV_COLUMNS), **result}
+        if re.match(r"[-+=@\s]|[\d.,:/eE-]+$", row["weights"]):  # a formula, number or date
+            row["weights"] = f"./{row['weights']}"
+        writer.writerow(row | row.get("outcomes", {}))
 
     write_atomically(path, buffer.getvalue().encode("utf-8-sig", "backslashreplace"))
 
@@ -2285,10 +2245,12 @@ def replay(settings: Settings) -> Any:
         results = run_evaluation(config)
 
     if config.is_table:
-        return [convert_to_json(result) for result in results]
-    if isinstance(results[0], RejectedFile):
-        raise Failure(results[0].error)
-    return convert_to_json(results[0])
+        return results
+
+    [result] = results
+    if "error" in result:
+        raise Failure(result["error"])
+    return result
 
 
 # ── Rendering: a GIF, or a window ─────────────────────────────────────────────────────────────────
@@ -2344,7 +2306,7 @@ def record_gif(path: Path, weights: Weights, config: EvaluationConfig) -> None:
     frames = []
     for seed in config.seeds[:GIF_EPISODES]:
         with configure_sdl(), environment.open(seed, **options) as env:
-            frames += record_frames(env, weights, seed, config.greedy)
+            frames += record_frames(env, weights, seed, config.settings.greedy)
 
     # Round the timestamps and not the durations, so that the errors do not accumulate.
     images, seconds = zip(*frames, strict=True)
@@ -2380,7 +2342,7 @@ def render_episodes(weights: Weights, config: EvaluationConfig) -> None:
             polling_env = add_step_callback(env, poll_window)
             for number, seed in enumerate(config.seeds, start=1):
                 seed_global_generators(seed)
-                episode = collect_episode(polling_env, weights, seed, config.greedy)
+                episode = collect_episode(polling_env, weights, seed, config.settings.greedy)
                 outcome = classify_outcome(episode, environment).replace("_", " ")
                 print_message(f"Episode {number}: {episode.total_reward:.1f}, {outcome}")
 
@@ -2391,18 +2353,14 @@ MAX_BASELINE_INPUTS = 64  # the time of its fit grows with the cube of this
 INITIALIZATION_SETTINGS = {"hidden", "head_start", "last_layer_start", "start_draws"}
 
 
-@dataclass(frozen=True)
-class TrainingConfig:
-    """The settings of a training run, resolved and validated."""
+class TrainingConfig(NamedTuple):
+    """The settings of a training run, and what they resolve to."""
 
+    settings: Settings
     environment: Environment
     hyper: ProgramHyperparameters
-    algorithm: str
-    seed: int
-    worker_count: int
     resumed_weights: Weights | None
     weights_path: Path
-    given: dict[str, Any]  # the settings as the user gave them, for names and printed commands
 
 
 def resolve_training(settings: Settings) -> TrainingConfig:
@@ -2418,16 +2376,7 @@ def resolve_training(settings: Settings) -> TrainingConfig:
 
     resumed_weights = load_weights(settings.resume, environment) if settings.resume else None
     hyper = resolve_hyperparameters(settings.algorithm, given, environment, resumed_weights)
-    config = TrainingConfig(
-        environment=environment,
-        hyper=hyper,
-        algorithm=settings.algorithm,
-        seed=settings.seed,
-        worker_count=resolve_worker_count(settings.workers, hyper.batch_size),
-        resumed_weights=resumed_weights,
-        weights_path=Path(path),
-        given=given,
-    )
+    config = TrainingConfig(settings, environment, hyper, resumed_weights, Path(path))
 
     reject_unused_flags(config)
     validate_sizes(config)
@@ -2481,7 +2430,7 @@ def is_symmetric(weights: Weights) -> bool:
 
 def reject_unused_flags(config: TrainingConfig) -> None:
     """Fail for a setting that the other settings would leave without effect."""
-    given = config.given
+    given = config.settings.given()
     hyper = config.hyper
 
     if config.resumed_weights:
@@ -2489,13 +2438,13 @@ def reject_unused_flags(config: TrainingConfig) -> None:
     else:
         reject_flags(given, ["resumed_spread"], "is only for --resume")
 
-    if config.algorithm == "actor-critic":
+    if config.settings.algorithm == "actor-critic":
         reject_flags(given, ["discount_from", "baseline"], "has no meaning with the actor-critic")
     else:
         ppo_settings = [name for name in given if name.startswith("ppo_")]
         reject_flags(given, ppo_settings, "is only for --algorithm actor-critic")
 
-    if config.algorithm == "plain" and hyper.baseline:
+    if config.settings.algorithm == "plain" and hyper.baseline:
         raise Failure("--baseline is only for --algorithm reinforce")
     if not hyper.baseline:
         reject_flags(given, ["baseline_episodes"], "has no meaning without the baseline")
@@ -2591,10 +2540,10 @@ def add_input_normalization(config: TrainingConfig, survey: Iterable[Episode]) -
     centres, scales = zip(*itertools.starmap(compute_centre_and_scale, columns), strict=True)
 
     values = {
-        "input_centre": config.given.get("input_centre", centres),
-        "input_scale": config.given.get("input_scale", scales),
+        "input_centre": config.settings.input_centre or centres,
+        "input_scale": config.settings.input_scale or scales,
     }
-    return dataclasses.replace(config, hyper=config.hyper.model_copy(update=values))
+    return config._replace(hyper=config.hyper.model_copy(update=values))
 
 
 # ── The run directory: the record of one training run ─────────────────────────────────────────────
@@ -2602,11 +2551,10 @@ def add_input_normalization(config: TrainingConfig, survey: Iterable[Episode]) -
 RUNS_DIRECTORY = Path("runs")
 RUN_FORMAT = 3
 LOG_COLUMNS = ("kind", "episode", "score", "env_steps", "seconds")
-METRIC_COLUMNS = (
+METRIC_COLUMNS = (  # any other metric that an update returns follows these
     *("episode", "loss", "entropy", "gradient_norm", "learning_rate", "episode_length"),
     "explained_variance",
 )
-PPO_METRIC_COLUMNS = ("approx_kl", "clip_fraction")
 INCIDENTAL_SETTINGS = ("seed", "workers", "weights")  # they do not make another experiment
 MAX_VALUE_LENGTH = 24  # of one setting's value in a directory's name
 MAX_NAME_LENGTH = 100  # of a directory's name, which leaves room within Windows's 260 for a path
@@ -2660,14 +2608,12 @@ class RunLogger(History):
         self.initial = self.best  # the weights that the run started from
         self.show_progress: Callable[[float, str], None] = lambda fraction, text: None
 
-        is_ppo = config.algorithm == "actor-critic"
-        self.metric_columns = METRIC_COLUMNS + (PPO_METRIC_COLUMNS if is_ppo else ())
-        self.directory = create_run_directory(format_run_name(config.given))
+        self.directory = create_run_directory(format_run_name(config.settings.given()))
         self.best_path = self.directory / "best.p"
 
         self.write_settings()
         self.append_rows("log.csv", [LOG_COLUMNS])
-        self.append_rows("metrics.csv", [self.metric_columns])
+        self.append_rows("metrics.csv", [])  # its columns are known after the first update
 
     @property
     def elapsed_seconds(self) -> float:
@@ -2682,11 +2628,11 @@ class RunLogger(History):
     def write_settings(self) -> None:
         """Write settings.json."""
         config = self.config
-        settings = get_default_settings(config.algorithm) | config.given | dict(config.hyper)
+        settings = dict(config.settings) | dict(config.hyper)
         metadata = {
             "format": RUN_FORMAT,
             "started": self.start_time,
-            "given": list(config.given),
+            "given": list(config.settings.given()),
             "task": config.environment.id,
             "solved_mark": config.environment.solved_threshold,
         }
@@ -2703,17 +2649,28 @@ class RunLogger(History):
         totals = (self.pool.step_count, self.elapsed_seconds)
         self.append_rows("log.csv", [(kind, *pair, *totals) for pair in returns])
 
+    def log_metrics(self, metrics: Metrics) -> None:
+        """Add a row to metrics.csv. A metric that is an array is averaged."""
+        row = dict.fromkeys(METRIC_COLUMNS, math.nan)
+        row |= {name: float(np.mean(value)) for name, value in metrics.items()}
+        row["episode"] = len(self.returns)
+        self.metrics.append(row)
+
+        columns = list(self.metrics[0])
+        if len(self.metrics) == 1:
+            self.append_rows("metrics.csv", [columns])
+
+        values = [row.get(name, math.nan) for name in columns]
+        self.append_rows("metrics.csv", [["" if math.isnan(each) else each for each in values]])
+
     def record_update(self, weights: Weights, batch: list[Episode], metrics: Metrics) -> None:
         """Record a batch of training episodes, and the update that it gave."""
         previous_count = len(self.returns)
         super().record_update(weights, batch, metrics)
         self.log_returns("training", enumerate(self.returns[previous_count:], previous_count + 1))
 
-        row = {name: float(value) for name, value in metrics.items() if not np.isnan(value)}
-        row["episode"] = len(self.returns)
-        row["episode_length"] = fmean(len(episode.actions) for episode in batch)
-        self.metrics.append(row)
-        self.append_rows("metrics.csv", [[row.get(name) for name in self.metric_columns]])
+        episode_length = fmean(len(episode.actions) for episode in batch)
+        self.log_metrics(metrics | {"episode_length": episode_length})
 
         is_diagnosis_due = previous_count < DIAGNOSIS_EPISODES <= len(self.returns)
         if is_diagnosis_due and (advice := self.diagnose_learning()):
@@ -2758,9 +2715,9 @@ class RunLogger(History):
         returns = self.returns
         reasons = []
 
-        if returns and not any(row.get("gradient_norm") for row in self.metrics):
+        if returns and not any(row["gradient_norm"] for row in self.metrics):
             reasons.append("Every gradient was zero, so the weights did not change.")
-            if self.config.algorithm != "actor-critic":
+            if self.config.settings.algorithm != "actor-critic":
                 reasons.append(
                     "Unless you have edited the update, the returns were constant within each"
                     " episode, and normalizing erased them. Try --algorithm actor-critic."
@@ -2813,7 +2770,7 @@ def resume_training(weights: Weights, logger: RunLogger) -> Checkpoint:
     """Train on from `weights`, which are kept unless they are beaten on new episodes."""
     config = logger.config
     pool = logger.pool
-    seed = derive_resume_seed(config.seed, weights)
+    seed = derive_resume_seed(config.settings.seed, weights)
 
     resumed, exploring_weights = validate_resumed_weights(weights, pool, config.hyper, seed)
     logger.record_initial_weights(resumed)
@@ -2833,7 +2790,7 @@ def format_resume_advice(config: TrainingConfig, logger: RunLogger) -> str:
     if not logger.best_path.exists():
         return f"No weights had been saved yet. The log is in {logger.directory}."
 
-    given = config.given.items()
+    given = config.settings.given().items()
     settings = {name: value for name, value in given if name not in INITIALIZATION_SETTINGS}
     command = format_command(*format_arguments(settings | {"resume": logger.best_path}))
 
@@ -2851,9 +2808,8 @@ def format_resume_advice(config: TrainingConfig, logger: RunLogger) -> str:
 RELATIVE_TOLERANCE = 0.1  # a default file that leads by more than this of its mean is kept
 
 
-@dataclass(frozen=True)
-class TrainingSummary:
-    """How a run went, and where its weights are. The fields are the keys that --json prints."""
+class TrainingSummary(TypedDict):
+    """How a run went, and where its weights are, as --json prints it."""
 
     weights: str
     run_dir: str
@@ -2873,11 +2829,11 @@ class TrainingSummary:
     passed: bool | None
     already_good: bool
     nothing_to_learn: bool
-    advice: str | None = None  # why there was nothing to learn, and what to try
-    no_verdict: str | None = None  # why `passed` is None
-    previous: str | None = None  # the backup of the file that was replaced
-    left_alone: str | None = None  # the file that was not replaced,
-    replay: str | None = None  # and the command that evaluates the new weights instead
+    advice: NotRequired[str]  # why there was nothing to learn, and what to try
+    no_verdict: NotRequired[str]  # why `passed` is None
+    previous: NotRequired[str]  # the backup of the file that was replaced
+    left_alone: NotRequired[str]  # the file that was not replaced,
+    replay: NotRequired[str]  # and the command that evaluates the new weights instead
 
 
 def compute_moving_average(returns: Any) -> Array:
@@ -2918,7 +2874,7 @@ def train_policy(weights: Weights, logger: RunLogger, seed: int) -> Checkpoint:
     import tensorflow as tf
 
     config = logger.config
-    algorithm = ActorCritic if config.algorithm == "actor-critic" else Reinforce
+    algorithm = ActorCritic if config.settings.algorithm == "actor-critic" else Reinforce
 
     # On a graph this small, handing operations to another thread doubles the time of an update.
     executor = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
@@ -2932,9 +2888,9 @@ def start_training(logger: RunLogger) -> Checkpoint:
     if config.resumed_weights:
         return resume_training(config.resumed_weights, logger)
 
-    weights = choose_initial_weights(logger.pool, config.hyper, config.seed)
+    weights = choose_initial_weights(logger.pool, config.hyper, config.settings.seed)
     logger.record_initial_weights(Checkpoint(limit_logits(weights), episode=0))
-    return train_policy(weights, logger, config.seed)
+    return train_policy(weights, logger, config.settings.seed)
 
 
 def build_summary(
@@ -2946,12 +2902,12 @@ def build_summary(
     best = logger.overall_best
     advice = logger.diagnose_learning()
 
-    return TrainingSummary(
+    summary = TrainingSummary(
         weights=str(logger.best_path),
         run_dir=str(logger.directory),
         env=environment.format_label(environment.time_limit),
-        algorithm=config.algorithm,
-        seed=config.seed,
+        algorithm=config.settings.algorithm,
+        seed=config.settings.seed,
         episodes=len(logger.returns),
         env_steps=logger.pool.step_count,
         seconds=logger.elapsed_seconds,
@@ -2959,72 +2915,77 @@ def build_summary(
         best_at_episode=best.episode,
         chosen_at_episode=chosen.episode,
         solved_at_episode=find_solved_episode(logger.returns, environment.solved_threshold),
-        score=new.mean,
-        previous_score=previous.mean if isinstance(previous, Evaluation) else None,
-        marks=new.marks,
-        passed=new.passed,
+        score=new["mean"],
+        previous_score=None if "error" in previous else previous["mean"],
+        marks=new["marks"],
+        passed=new["passed"],
         already_good=not logger.returns,
         nothing_to_learn=advice is not None,
-        advice=advice,
-        no_verdict=new.no_verdict,
     )
+    if advice:
+        summary["advice"] = advice
+    if "no_verdict" in new:
+        summary["no_verdict"] = new["no_verdict"]
+    return summary
 
 
 def should_keep_file(previous: Evaluation | RejectedFile, new: Evaluation) -> bool:
     """Whether the default file is clearly better than a run's weights, or might be."""
-    if isinstance(previous, RejectedFile):
-        return os.path.exists(previous.weights) and new.passed is False
-    if previous.passed and not new.passed:
+    if "error" in previous:
+        return os.path.exists(previous["weights"]) and new["passed"] is False
+    if previous["passed"] and not new["passed"]:
         return True
 
-    tolerance = min(previous.std, RELATIVE_TOLERANCE * abs(previous.mean))
-    return previous.mean - new.mean > tolerance
+    tolerance = min(previous["std"], RELATIVE_TOLERANCE * abs(previous["mean"]))
+    return previous["mean"] - new["mean"] > tolerance
 
 
-def install_weights(summary: TrainingSummary, path: Path) -> TrainingSummary:
-    """Copy the run's weights to `path`, and back up the file that was there."""
+def install_weights(summary: TrainingSummary, path: Path) -> None:
+    """Copy the run's weights to `path`, back up the file that was there, and note both."""
     if path.exists():
-        backup_path = Path(summary.run_dir, "previous.p")
+        backup_path = Path(summary["run_dir"], "previous.p")
         write_atomically(backup_path, path.read_bytes())
-        summary = dataclasses.replace(summary, previous=str(backup_path))
+        summary["previous"] = str(backup_path)
 
-    write_atomically(path, Path(summary.weights).read_bytes())
-    return dataclasses.replace(summary, weights=str(path))
+    write_atomically(path, Path(summary["weights"]).read_bytes())
+    summary["weights"] = str(path)
 
 
-def keep_previous_weights(summary: TrainingSummary, config: TrainingConfig) -> TrainingSummary:
-    """Leave the default file, and add the command that evaluates the run's own weights."""
-    names = ["env", "env_kwargs", "seed", *(["max_steps"] if summary.no_verdict else [])]
-    settings = {name: config.given[name] for name in names if name in config.given}
-
-    command = format_command("--eval", *format_arguments(settings | {"weights": summary.weights}))
-    return dataclasses.replace(summary, left_alone=str(config.weights_path), replay=command)
+def format_replay_command(summary: TrainingSummary, given: dict[str, Any]) -> str:
+    """The command that evaluates a run's own weights as its verdict did."""
+    names = ["env", "env_kwargs", "seed", *(["max_steps"] if "no_verdict" in summary else [])]
+    settings = {name: given[name] for name in names if name in given}
+    return format_command("--eval", *format_arguments(settings | {"weights": summary["weights"]}))
 
 
 def finish_run(logger: RunLogger, chosen: Checkpoint) -> TrainingSummary:
     """Evaluate the chosen weights beside the file that they would replace, and keep the better."""
-    config = logger.config
+    settings, environment, *_, weights_path = logger.config
     logger.save_checkpoint(chosen)
 
-    seeds = get_episode_seeds(config.seed, EVALUATION)[:EVALUATION_EPISODES]
-    time_limit = config.environment.verdict_time_limit
-    new = evaluate_file(logger.best_path, logger.pool, seeds, time_limit)
-    previous = evaluate_or_reject(config.weights_path, logger.pool, seeds, time_limit)
+    logger.pool.time_limit = environment.verdict_time_limit
+    seeds = get_evaluation_seeds(settings.seed)
+    new = evaluate_file(logger.best_path, logger.pool, seeds)
+    previous = evaluate_or_reject(weights_path, logger.pool, seeds)
 
     summary = build_summary(logger, chosen, new, previous)
-    if "weights" not in config.given and should_keep_file(previous, new):
-        return keep_previous_weights(summary, config)
-    return install_weights(summary, config.weights_path)
+    if not settings.weights and should_keep_file(previous, new):
+        summary["left_alone"] = str(weights_path)
+        summary["replay"] = format_replay_command(summary, settings.given())
+    else:
+        install_weights(summary, weights_path)
+    return summary
 
 
 def run_training(
     config: TrainingConfig, load_tensorflow: Callable[[], None] = import_tensorflow
 ) -> TrainingSummary:
     """Train, save and plot. A run that is stopped says where its weights are."""
-    with closing(WorkerPool(config.environment, config.worker_count)) as pool:
+    pool = WorkerPool(config.environment, config.settings.workers, config.hyper.batch_size)
+    with closing(pool):
         # The workers start, and run their first episodes, while this process imports TensorFlow.
         checks = pool.map(validate_reset_and_step, SURVEY_SEEDS[:1])
-        needs_survey = not config.environment.is_lander and config.algorithm != "plain"
+        needs_survey = not config.environment.is_lander and config.settings.algorithm != "plain"
         survey = start_survey(pool) if needs_survey else None
         load_tensorflow()
 
@@ -3044,7 +3005,7 @@ def run_training(
             raise
 
     try:
-        write_json(logger.directory / "summary.json", convert_to_json(summary))
+        write_json(logger.directory / "summary.json", summary)
         plot_learning_curve(logger, chosen)
     except BaseException:
         print_message(format_training_report(summary))
@@ -3053,10 +3014,10 @@ def run_training(
     return summary
 
 
-def train(settings: Settings) -> dict[str, Any]:
+def train(settings: Settings) -> TrainingSummary:
     """What `python lunar_lander.py` does. Returns what --json prints."""
     with preserve_process_state(settings.env):
-        return convert_to_json(run_training(resolve_training(settings)))
+        return run_training(resolve_training(settings))
 
 
 # ── Reading run directories ───────────────────────────────────────────────────────────────────────
@@ -3232,9 +3193,8 @@ def is_run_directory(path: Path) -> bool:
 type Groups = dict[str, list[Run]]  # the runs of each experiment on one environment, by label
 
 
-@dataclass(frozen=True)
-class GroupSummary:
-    """The statistics of one experiment's runs. The fields are the keys that --json prints."""
+class GroupSummary(TypedDict):
+    """The statistics of one experiment's runs, as --json prints them."""
 
     env: str
     label: str
@@ -3328,14 +3288,14 @@ def compare_runs(patterns: Iterable[Path]) -> tuple[list[GroupSummary], bool]:
     return [summarize_group(*group) for groups in panels for group in groups.items()], is_complete
 
 
-def plot(folders: Any) -> list[dict[str, Any]]:
+def plot(folders: Any) -> list[GroupSummary]:
     """What `--plot` does with one path or pattern, or several. Returns what --json prints."""
     with wrap_errors("use that as run directories", TypeError):
         patterns = [Path(each) for each in ensure_list(folders)]
 
     with preserve_process_state():
         summaries, _ = compare_runs(patterns)
-    return [convert_to_json(summary) for summary in summaries]
+    return summaries
 
 
 # ── Figures ───────────────────────────────────────────────────────────────────────────────────────
@@ -3426,7 +3386,7 @@ def plot_learning_curve(logger: RunLogger, saved: Checkpoint) -> None:
 
         episodes = [row["episode"] for row in logger.metrics]
         for name, metric_title in METRIC_TITLES.items():
-            values = [row.get(name, math.nan) for row in logger.metrics]
+            values = [row[name] for row in logger.metrics]
             axes[name].plot(episodes, values, linewidth=1, marker="." if len(values) == 1 else "")
             axes[name].set(title=metric_title, xlabel="Training episodes")
 
@@ -3518,86 +3478,86 @@ def format_number(number: float | None) -> str:
 
 def format_verdict(result: TrainingSummary | Evaluation) -> str:
     """The verdict's line in a report."""
-    if result.passed is None:
-        return f"Verdict:  none, since {result.no_verdict}"
+    if result["passed"] is None:
+        return f"Verdict:  none, since {result['no_verdict']}"
 
-    name, threshold = next(iter(result.marks.items()))
-    verdict = "passes; it reaches" if result.passed else "fails; it falls short of"
+    name, threshold = next(iter(result["marks"].items()))
+    verdict = "passes; it reaches" if result["passed"] else "fails; it falls short of"
     return f"Verdict:  {verdict} {threshold:g}, the {name} threshold"
 
 
 def format_training_report(run: TrainingSummary) -> str:
     """The report of a training run."""
-    cost = f"{run.episodes:,} episodes: {run.env_steps:,} steps in {run.seconds:.0f} s"
-    lines = [f"Trained on {run.env} for {cost}."]
+    cost = f"{run['episodes']:,} episodes: {run['env_steps']:,} steps in {run['seconds']:.0f} s"
+    lines = [f"Trained on {run['env']} for {cost}."]
 
-    if run.already_good:
+    if run["already_good"]:
         lines += ["The resumed weights met the goal. To train on, give --episodes or --stop-at."]
-    if run.solved_at_episode:
-        lines += [f"The training mean met Gym's threshold at episode {run.solved_at_episode:,}."]
-    if run.advice:
-        lines += [run.advice]
+    if run["solved_at_episode"]:
+        lines += [f"The training mean met Gym's threshold at episode {run['solved_at_episode']:,}."]
+    if "advice" in run:
+        lines += [run["advice"]]
 
-    score = format_number(run.score)
+    score = format_number(run["score"])
     lines += [
-        f"Chosen:   the weights after {run.chosen_at_episode:,} episodes",
+        f"Chosen:   the weights after {run['chosen_at_episode']:,} episodes",
         f"Score:    {score} on {EVALUATION_EPISODES} unseen episodes, as --eval gives it",
     ]
-    if run.previous_score is not None:
-        previous_score = format_number(run.previous_score)
-        previous_path = run.left_alone or run.weights
+    if run["previous_score"] is not None:
+        previous_score = format_number(run["previous_score"])
+        previous_path = run.get("left_alone", run["weights"])
         lines += [f"Before:   {previous_score} for {previous_path}, on the same episodes"]
 
-    lines += [format_verdict(run), f"Weights:  {run.weights}", f"Log:      {run.run_dir}"]
-    if run.previous:
-        lines += [f"The file that they replaced is now {run.previous}."]
-    if run.left_alone:
-        is_unreadable = run.previous_score is None
+    lines += [format_verdict(run), f"Weights:  {run['weights']}", f"Log:      {run['run_dir']}"]
+    if "previous" in run:
+        lines += [f"The file that they replaced is now {run['previous']}."]
+    if "left_alone" in run:
+        is_unreadable = run["previous_score"] is None
         reason = "it cannot be evaluated and this run fails" if is_unreadable else "it is better"
-        lines += [f"{run.left_alone} is unchanged, as {reason}. To evaluate the new weights:"]
-        lines += [f"  {run.replay}"]
+        lines += [f"{run['left_alone']} is unchanged, as {reason}. To evaluate the new weights:"]
+        lines += [f"  {run['replay']}"]
 
     return "\n".join(map(escape_control_characters, lines))
 
 
 def format_evaluation_report(result: Evaluation) -> str:
     """The report of one file's evaluation."""
-    mean = format_number(result.mean)
-    if result.standard_error is not None:
-        mean += f" +/- {format_number(result.standard_error)} (standard error)"
+    mean = format_number(result["mean"])
+    if result["standard_error"] is not None:
+        mean += f" +/- {format_number(result['standard_error'])} (standard error)"
 
-    extremes = f"from {format_number(result.min)} to {format_number(result.max)}"
+    extremes = f"from {format_number(result['min'])} to {format_number(result['max'])}"
     lines = [
-        f"{result.weights} on {result.env}, {result.mode} actions",
-        f"Episodes: {result.episodes:,}",
+        f"{result['weights']} on {result['env']}, {result['mode']} actions",
+        f"Episodes: {result['episodes']:,}",
         f"Mean:     {mean}",
-        f"Spread:   standard deviation {format_number(result.std)}, {extremes}",
+        f"Spread:   standard deviation {format_number(result['std'])}, {extremes}",
         format_verdict(result),
     ]
 
-    outcomes = result.outcomes or {"timed_out": result.timed_out}
+    outcomes = result.get("outcomes") or {"timed_out": result["timed_out"]}
     for name, count in outcomes.items():
         label = name.replace("_", " ")
-        lines += [f"{count:8,}  {label} ({count / result.episodes:.1%})"]
+        lines += [f"{count:8,}  {label} ({count / result['episodes']:.1%})"]
 
-    if result.gif:
-        lines += [f"Wrote {result.gif}"]
+    if "gif" in result:
+        lines += [f"Wrote {result['gif']}"]
 
     return "\n".join(map(escape_control_characters, lines))
 
 
 def format_grading_cells(result: Evaluation | RejectedFile) -> list[str]:
     """One file's cells in the grading table."""
-    if isinstance(result, RejectedFile):
-        return [result.weights, "", "", "", result.error]
+    if "error" in result:
+        return [result["weights"], "", "", "", result["error"]]
 
     on_pad = ""
-    if result.outcomes:
-        on_pad = f"{result.outcomes['at_rest_on_pad'] / result.episodes:.1%}"
+    if "outcomes" in result:
+        on_pad = f"{result['outcomes']['at_rest_on_pad'] / result['episodes']:.1%}"
 
-    verdicts = {True: "passes", False: "fails", None: f"none, since {result.no_verdict}"}
-    statistics = [format_number(result.mean), format_number(result.standard_error)]
-    return [result.weights, *statistics, on_pad, verdicts[result.passed]]
+    verdicts = {True: "passes", False: "fails", None: f"none, since {result.get('no_verdict')}"}
+    statistics = [format_number(result["mean"]), format_number(result["standard_error"])]
+    return [result["weights"], *statistics, on_pad, verdicts[result["passed"]]]
 
 
 def format_grading_row(cells: Sequence[str], name_width: int) -> str:
@@ -3610,7 +3570,7 @@ def format_grading_row(cells: Sequence[str], name_width: int) -> str:
 def format_grading_header(config: EvaluationConfig, name_width: int) -> str:
     """What the files are evaluated on, and the titles of the columns."""
     label = config.environment.format_label(config.environment.time_limit)
-    mode = "greedy" if config.greedy else "sampled"
+    mode = "greedy" if config.settings.greedy else "sampled"
     title = f"{label}, {len(config.seeds):,} episodes each, {mode} actions"
 
     column_titles = ["File", "Mean", "Standard error", "On the pad", "Verdict"]
@@ -3622,25 +3582,25 @@ def format_comparison_table(groups: list[GroupSummary], table_format: str = "sim
     """A row for each group of runs."""
     rows = []
     for group in groups:
-        solved = f"{group.solved} of {group.runs}"
-        if group.solved_at_episode:
-            solved += f", at episode {group.solved_at_episode:,.0f}"
+        solved = f"{group['solved']} of {group['runs']}"
+        if group["solved_at_episode"]:
+            solved += f", at episode {group['solved_at_episode']:,.0f}"
 
-        extremes = f"{format_number(group.min)} to {format_number(group.max)}"
+        extremes = f"{format_number(group['min'])} to {format_number(group['max'])}"
         row = {
-            "Environment": escape_control_characters(group.env),
-            "Group": group.label,
-            "Runs": group.runs,
-            "Seeds": len(set(map(str, group.seeds))),
-            "Median": format_number(group.median) + ("*" if group.validation_only else ""),
-            "Range": "" if group.median is None else extremes,
-            "Steps": f"{group.env_steps:,.0f}",
+            "Environment": escape_control_characters(group["env"]),
+            "Group": group["label"],
+            "Runs": group["runs"],
+            "Seeds": len(set(map(str, group["seeds"]))),
+            "Median": format_number(group["median"]) + ("*" if group["validation_only"] else ""),
+            "Range": "" if group["median"] is None else extremes,
+            "Steps": f"{group['env_steps']:,.0f}",
             "Solved": solved,
         }
         rows.append(row)
 
     table = tabulate(rows, "keys", table_format, disable_numparse=True)
-    if any(group.validation_only for group in groups):
+    if any(group["validation_only"] for group in groups):
         table += "\n* A run with no final evaluation counts with its best in validation, if any."
     return table
 
@@ -3748,7 +3708,7 @@ def import_tensorflow_without_gc() -> None:
 def run_train_command(settings: Settings, as_json: bool, output: TextIO) -> bool:
     """Train, and print the report."""
     summary = run_training(resolve_training(settings), import_tensorflow_without_gc)
-    report = json.dumps(convert_to_json(summary)) if as_json else format_training_report(summary)
+    report = json.dumps(summary) if as_json else format_training_report(summary)
     print_report(report, output)
     return True
 
@@ -3762,16 +3722,16 @@ def run_eval_command(settings: Settings, as_json: bool, output: TextIO) -> bool:
 
     def print_result(result: Evaluation | RejectedFile) -> None:
         if as_json:
-            print_report(json.dumps(convert_to_json(result)), output)
+            print_report(json.dumps(result), output)
         elif config.is_table:
             print_report(format_grading_row(format_grading_cells(result), name_width), output)
-        elif isinstance(result, Evaluation):
-            print_report(format_evaluation_report(result), output)
+        elif "error" in result:
+            print_message(f"error: {escape_control_characters(result['error'])}")
         else:
-            print_message(f"error: {escape_control_characters(result.error)}")
+            print_report(format_evaluation_report(result), output)
 
     results = run_evaluation(config, print_result)
-    return all(isinstance(result, Evaluation) for result in results)
+    return all("error" not in result for result in results)
 
 
 def run_plot_command(patterns: list[Path], as_json: bool, output: TextIO) -> bool:
@@ -3779,7 +3739,7 @@ def run_plot_command(patterns: list[Path], as_json: bool, output: TextIO) -> boo
     groups, is_complete = compare_runs(patterns)
 
     if as_json:
-        print_report("\n".join(json.dumps(convert_to_json(group)) for group in groups), output)
+        print_report("\n".join(map(json.dumps, groups)), output)
     else:
         print_report(f"{format_comparison_table(groups)}\nWrote {COMPARISON_PATH}", output)
     return is_complete

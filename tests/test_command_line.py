@@ -160,9 +160,9 @@ def test_none_and_switches_that_are_off_give_nothing():
     assert ll.Settings(gamma=None, hidden=None, weights=None, greedy=False).given() == {}
 
 
-def test_settings_have_the_algorithms_values():
-    assert ll.Settings(algorithm="plain").hidden == (15, 15) != ll.Settings().hidden
-    assert ll.Settings(algorithm="actor-critic").model_dump()["gamma"] == 0.995
+def test_a_hyperparameter_that_is_not_given_shows_no_other_algorithms_value():
+    settings = ll.Settings(algorithm="plain", gamma=0.9)
+    assert (settings.hidden, settings.model_dump()["hidden"], settings.gamma) == (None, None, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -174,17 +174,16 @@ def test_settings_have_the_algorithms_values():
         {"weights": ["a.p", "b/"], "greedy": True, "env_kwargs": {"gravity": -5}},
     ],
 )
-def test_settings_survive_a_dump_and_a_pickle(options):
+def test_settings_survive_given_and_a_pickle(options):
     settings = ll.Settings(**options)
-    for copy in (ll.Settings(**settings.model_dump()), pickle.loads(pickle.dumps(settings))):
+    for copy in (ll.Settings(**settings.given()), pickle.loads(pickle.dumps(settings))):
         assert copy == settings and copy.given() == settings.given()
 
 
-def test_an_edited_dump_trains_and_evaluates_on_another_environment():
+def test_an_edited_dump_trains_on_another_environment():
     dump = ll.Settings(env=SIGN, episodes=10, workers=1).model_dump()
     summary = ll.train(ll.Settings(**dump | {"gamma": 0.5}))
     assert read_settings(summary)["gamma"] == 0.5
-    assert ll.replay(ll.Settings(**dump))["episodes"] == 10
 
 
 def test_repeated_weights_and_env_kwargs_accumulate(capsys):
@@ -247,4 +246,4 @@ def test_help_describes_every_flag_and_the_readme_all_but_the_hyperparameters(ca
     for name, field in ll.Settings.model_fields.items():
         flag = "--" + name.replace("_", "-")
         assert flag in help_text and field.description[:20] in help_text
-        assert flag in readme or name in ll.Hyperparameters.model_fields
+        assert flag in readme or name in ll.ProgramHyperparameters.model_fields

@@ -19,7 +19,8 @@ def write_run(name, score=250, returns=(0, 100), overrides=(), **given):
     directory = Path("runs", str(name))
     directory.mkdir(parents=True)
 
-    settings = ll.Settings(**given).model_dump() | {"format": 3, "started": 0} | dict(overrides)
+    settings = dict(ll.Settings()) | dict(ll.ALGORITHMS[given.get("algorithm", "reinforce")])
+    settings |= given | {"format": 3, "started": 0, "given": list(given)} | dict(overrides)
     (directory / "settings.json").write_text(json.dumps(settings))
 
     rows = [f"training,{n},{value},{10 * n},0.5\n" for n, value in enumerate(returns, start=1)]

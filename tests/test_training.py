@@ -26,7 +26,7 @@ from helpers import (
     write_weights,
 )
 
-DEFAULTS = ll.Settings()
+DEFAULTS = ll.ALGORITHMS["reinforce"]
 
 
 def count_training_steps(summary):
@@ -102,7 +102,7 @@ def test_given_settings_override_the_algorithms_values(options, expected):
 
 
 def test_plain_has_the_handouts_values_and_no_additions():
-    plain = ll.Settings(algorithm="plain")
+    plain = ll.ALGORITHMS["plain"]
     assert (plain.hidden, plain.gamma, plain.batch_size) == ((15, 15), 0.99, 10)
     assert {*plain.input_scale, plain.output_scale, plain.sharpness, plain.last_layer_start} == {1}
     assert not (any(plain.head_start) or plain.mirror or plain.baseline)
