@@ -1870,7 +1870,7 @@ def read_weights_file(path: Path) -> bytes:
     size_limit = MAX_FILE_MB * 2**20
     with wrap_errors(f"read {path}", Exception):
         if path.is_dir():
-            raise OSError("it is a directory, and not a *.p file")
+            raise OSError("it is a directory, and no weights file (*.p, *.pkl) was found")
         if path.exists() and not path.is_file():
             raise OSError("it is a device")
         with open(path, "rb") as file:
@@ -2125,6 +2125,8 @@ CSV_COLUMNS = (
     *("weights", "env", "episodes", "mode", "mean", "std", "min", "max", "standard_error"),
     *("passed", *OUTCOMES, "no_verdict", "error"),
 )
+PICKLE_SUFFIXES = (".p", ".pkl", ".pickle", ".pck")
+GENERATED_DIRECTORIES = ("runs", "__pycache__", "__MACOSX")  # none of these is a student
 
 
 class EvaluationConfig(NamedTuple):
@@ -2147,15 +2149,34 @@ def expand_glob(pattern: str | Path) -> list[Path]:
     return [Path(match) for match in sorted(matches)] or [Path(pattern)]
 
 
-def find_weights_files(pattern: str | Path) -> list[Path]:
-    """The files that a pattern matches, with each directory replaced by every *.p below it."""
-    paths = []
-    for path in expand_glob(pattern):
-        names = glob.glob("**/*.p", root_dir=path, recursive=True) if os.path.isdir(path) else []
-        files = [path / name for name in sorted(names) if not os.path.isdir(path / name)]
-        paths += files or [path]
+def list_directory(directory: Path) -> list[Path]:
+    """What a directory holds, except hidden files. An unreadable directory holds nothing."""
+    return [directory / name for name in sorted(glob.glob("*", root_dir=directory))]
 
-    return list(dict.fromkeys(paths))
+
+def find_pickles(path: Path) -> list[Path]:
+    """The pickles at or below a path, without the checkpoints in run directories below it."""
+    if not os.path.isdir(path):
+        return [path] if path.suffix.lower() in PICKLE_SUFFIXES else []
+
+    pickles = []
+    for child in list_directory(path):
+        is_run = all(
+            os.path.exists(child / name) for name in ("settings.json", "log.csv", "best.p")
+        )
+        if not is_run:
+            pickles += find_pickles(child)
+    return pickles
+
+
+def find_submissions(path: Path) -> list[Path]:
+    """A path for each row of the results. A subdirectory with no pickle is a row itself."""
+    paths = []
+    for child in list_directory(path) if os.path.isdir(path) else []:
+        is_student = os.path.isdir(child) and child.name not in GENERATED_DIRECTORIES
+        paths += find_pickles(child) or ([child] if is_student else [])
+
+    return paths or [path]
 
 
 def resolve_evaluation(settings: Settings) -> EvaluationConfig:
@@ -2164,7 +2185,11 @@ def resolve_evaluation(settings: Settings) -> EvaluationConfig:
     environment = inspect_environment(settings.env, settings.env_kwargs, settings.max_steps)
 
     patterns = settings.weights or [str(environment.default_weights_path)]
-    paths = [path for pattern in patterns for path in find_weights_files(pattern)]
+    paths: list[Path] = []
+    for pattern in patterns:
+        matches = itertools.chain.from_iterable(map(find_submissions, expand_glob(pattern)))
+        paths += dict.fromkeys(matches)
+
     is_table = len(paths) > 1 or os.path.isdir(patterns[0])
     validate_outputs(settings, environment, paths)
 
@@ -2192,7 +2217,7 @@ def validate_outputs(settings: Settings, environment: Environment, paths: list[P
             validate_writable(path)
             target = path.resolve()
             is_input = any(each.exists() and each.resolve() == target for each in paths)
-            if is_input or target.suffix == ".p":
+            if is_input or target.suffix.lower() in PICKLE_SUFFIXES:
                 raise Failure(f"{flag} would overwrite the weights in {path}")
 
 
@@ -2201,9 +2226,13 @@ def run_evaluation(
 ) -> list[Evaluation | RejectedFile]:
     """Evaluate every file on the same episodes, and write or show what was asked for."""
     settings, environment, seeds, paths, _ = config
-    results = []
+    results: list[Evaluation | RejectedFile] = []
 
-    with closing(WorkerPool(environment, settings.workers, len(seeds))) as pool:
+    with ExitStack() as stack:
+        if settings.csv:
+            stack.callback(save_grades, settings.csv, paths, results)
+
+        pool = stack.enter_context(closing(WorkerPool(environment, settings.workers, len(seeds))))
         with suppress(WorkerFailure):  # a dead worker is dealt with below
             list(pool.map(validate_reset_and_step, seeds[:1]))
 
@@ -2218,12 +2247,25 @@ def run_evaluation(
             results.append(result)
             on_result(result)
 
-    if settings.csv:
-        write_results_csv(settings.csv, results)
     return results
 
 
-def write_results_csv(path: Path, results: Iterable[Evaluation | RejectedFile]) -> None:
+def save_grades(
+    csv_path: Path, paths: list[Path], results: list[Evaluation | RejectedFile]
+) -> None:
+    """Write a row for each path, even if grading was stopped. That replaces no earlier CSV."""
+    error = "not graded, since grading was stopped"
+    ungraded = [{"weights": str(path), "error": error} for path in paths[len(results) :]]
+    if ungraded and csv_path.exists():
+        csv_path = csv_path.with_stem(f"{csv_path.stem}-partial")
+
+    write_results_csv(csv_path, [*results, *ungraded])
+    if ungraded:
+        summary = f"{len(results):,} of {len(paths):,} files were graded"
+        print_message(f"{summary}: see {escape_control_characters(csv_path)}")
+
+
+def write_results_csv(path: Path, results: Iterable[Any]) -> None:
     """Write a row for each file, in the form that a spreadsheet opens correctly."""
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, CSV_COLUMNS, extrasaction="ignore", quoting=csv.QUOTE_STRINGS)

@@ -46,6 +46,7 @@ EXPECTED_ERRORS = {
     "--eval --gif nowhere/a.gif": "cannot write nowhere",
     "--eval --gif ws.p": "ends in .gif",
     "--eval --csv nowhere/a.csv": "cannot write nowhere",
+    "--eval --csv other.PKL": "would overwrite the weights",
     "--eval --csv ws.p": "would overwrite the weights",
     "--eval --weights ws.p ws.p --gif a.gif": "only one file",
     f"--eval --env {SIGN} --gif a.gif": "needs the render mode rgb_array",

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 import lunar_lander as ll
 from helpers import (
+    DATA_DIRECTORY,
     STUB_LANDER,
     make_constant_policy,
     make_sign_policy,
@@ -97,6 +99,35 @@ def test_a_directory_with_no_weights_file_gets_a_row_that_says_so():
     os.mkdir("late")
     [row] = replay(weights="late")
     assert row["weights"] == "late" and "*.p" in row["error"]
+
+
+def test_every_student_gets_a_row_and_one_with_no_weights_an_error(capsys):
+    graded = ["class/a/ws.pkl", "class/b/WS.P", "class/c/src/Model.Pickle"]
+    for name in [*graded, "class/c/report/a.txt", "class/d/ws.txt", "class/__MACOSX/a/._ws.pkl"]:
+        write_submission(name)
+    os.mkdir("class/e")
+    os.mkdir("class/.git")
+
+    assert (
+        ll.main(f"--eval --env {STUB_LANDER} --workers 1 --weights class --csv g.csv".split()) == 1
+    )
+    rows = read_csv("g.csv")
+    assert [Path(row["weights"]).as_posix() for row in rows] == [*graded, "class/d", "class/e"]
+    assert ["no weights file" in row["error"] for row in rows] == [False] * 3 + [True] * 2
+
+
+@pytest.mark.parametrize("commit", ["04f2ea1", "52758db", "023d413"])
+def test_run_directories_below_a_submission_are_graded_only_if_named(commit):
+    write_submission("class/a/ws.p")
+    write_submission("class/b/results/ws.p")
+    Path("class/b/results/log.csv").touch()
+    for student in "ac":
+        shutil.copytree(DATA_DIRECTORY / f"run-{commit}", f"class/{student}/runs/1")
+
+    assert list_graded_files("class") == ["class/a/ws.p", "class/b/results/ws.p", "class/c"]
+    assert list_graded_files("class/a") == ["class/a/ws.p"]
+    for pattern in ("class/a/runs/*", "class/a/runs"):
+        assert list_graded_files([pattern] * 2) == ["class/a/runs/1/best.p"] * 2
 
 
 def test_brackets_are_text():

@@ -20,6 +20,7 @@ from helpers import (
     SIGN,
     build_process_variables,
     make_sign_policy,
+    read_csv,
     read_log,
     read_settings,
     train,
@@ -176,15 +177,24 @@ def test_ctrl_c_reaches_an_environment_that_hangs(workers):
     assert process.returncode == 130
 
 
-def test_ctrl_c_keeps_the_finished_rows_and_an_earlier_csv():
+@pytest.mark.parametrize("has_earlier_csv", [False, True])
+def test_ctrl_c_keeps_the_finished_rows_and_an_earlier_csv(has_earlier_csv):
     write_weights("w.p", make_sign_policy(50))
-    Path("grades.csv").write_text("earlier")
+    if has_earlier_csv:
+        Path("grades.csv").write_text("earlier")
     flags = ["--json", "--env", SIGN, "--csv", "grades.csv", "--weights", *["w.p"] * 2000]
 
     with start_process([*COMMAND, "--eval", *flags]) as process:
         assert json.loads(process.stdout.readline())["mean"] == 5
-        stop_process(process, signal_group(signal.SIGINT))
-    assert process.returncode == 130 and Path("grades.csv").read_text() == "earlier"
+        errors = stop_process(process, signal_group(signal.SIGINT))
+    assert process.returncode == 130
+    assert (Path("grades.csv").read_bytes() == b"earlier") is has_earlier_csv
+
+    name = "grades-partial.csv" if has_earlier_csv else "grades.csv"
+    first, *_, last = rows = read_csv(name)
+    assert (len(rows), first["mean"], first["error"]) == (2000, "5.0", "")
+    assert last["passed"] == "" and last["error"].startswith("not graded")
+    assert f"of 2,000 files were graded: see {name}" in errors
 
 
 def fail_on_write(monkeypatch, name, error):
