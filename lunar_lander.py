@@ -710,6 +710,7 @@ def run_assignment(seed: int = 0) -> None:
 # Part I imports only what it needs, so that it can be handed in alone.
 # ruff: noqa: E402
 import argparse
+import ast
 import atexit
 import csv
 import dataclasses
@@ -1716,6 +1717,11 @@ def save_weights(path: str | Path, weights: Weights) -> None:
     write_atomically(Path(path), pickle_weights(weights))
 
 
+def compute_checksum(text: str) -> str:
+    """Eight hexadecimal digits that tell one text from another."""
+    return f"{zlib.crc32(ascii(text).encode()):08x}"
+
+
 def estimate_file_size(layer_sizes: Sequence[int]) -> int:
     """An upper bound on the bytes that `save_weights` writes: 9 a number, and 10 a row."""
     shapes = get_expected_shapes(layer_sizes)
@@ -2601,6 +2607,12 @@ INCIDENTAL_SETTINGS = ("seed", "workers", "weights")  # they do not make another
 MAX_VALUE_LENGTH = 24  # of one setting's value in a directory's name
 MAX_NAME_LENGTH = 100  # of a directory's name, which leaves room within Windows's 260 for a path
 DIAGNOSIS_EPISODES = 30  # enough to tell that there is nothing to learn from
+SOURCE = Path(__file__).read_bytes()  # now, since it may be edited before `train` is called
+
+
+def compute_code_hash() -> str:
+    """A short hash of this script's code, without its comments, docstrings and layout."""
+    return compute_checksum(ast.dump(ast.parse(SOURCE, optimize=2)))
 
 
 def format_run_name(given: dict[str, Any]) -> str:
@@ -2673,6 +2685,7 @@ class RunLogger(History):
         settings = dict(config.settings) | dict(config.hyper)
         metadata = {
             "format": RUN_FORMAT,
+            "code_hash": compute_code_hash(),
             "started": self.start_time,
             "given": list(config.settings.given()),
             "task": config.environment.id,
@@ -3064,10 +3077,6 @@ def train(settings: Settings) -> TrainingSummary:
 
 # ── Reading run directories ───────────────────────────────────────────────────────────────────────
 
-FORMAT_1_SETTINGS = (
-    *("algorithm", "max_steps", "resume", "episodes", "stop_at"),
-    *("hidden", "batch_size", "learning_rate", "gamma", "discount_from"),
-)
 REQUIRED_COLUMNS = LOG_COLUMNS[:4]
 
 type LogRow = tuple[Literal["training", "validation"], NonNegativeInt, FiniteFloat, NonNegativeInt]
@@ -3080,7 +3089,7 @@ class StoredSettings(pydantic.BaseModel, extra="allow"):
     started: float
     env_kwargs: dict[str, Any] | None = None
     format: Literal[1, 2, 3] = 1
-    given: tuple[str, ...] = FORMAT_1_SETTINGS
+    given: tuple[str, ...] = ()
     task: str | None = None  # the environment's id
     solved_mark: float | None = None  # its reward threshold
 
@@ -3203,6 +3212,7 @@ def read_run(directory: Path) -> Run:
         threshold = gym.registry[env_id].reward_threshold
 
     settings = {"format": stored.format} | stored.model_extra
+    settings["resume"] = bool(settings.get("resume"))  # each seed resumes a file of its own
     logged_step_count = int(max([0, *training.steps[-1:], *validation.steps[-1:]]))
     best_validation = max(validation.returns.tolist(), default=None)
 
@@ -3232,6 +3242,8 @@ def is_run_directory(path: Path) -> bool:
 
 # ── --plot: comparing runs ────────────────────────────────────────────────────────────────────────
 
+PRESET_SETTINGS = ("format", "code_hash", "algorithm")  # these decide every other default
+
 type Groups = dict[str, list[Run]]  # the runs of each experiment on one environment, by label
 
 
@@ -3251,29 +3263,49 @@ class GroupSummary(TypedDict):
     solved_at_episode: float | None  # the median, if most were solved
 
 
+def find_differing_settings(runs: list[Run]) -> set[str]:
+    """The names of the settings that are not the same in all of these runs."""
+    names = set().union(*(run.experiment for run in runs))
+    return {name for name in names if len({repr(run.experiment.get(name)) for run in runs}) > 1}
+
+
 def group_runs(runs: list[Run]) -> Groups:
     """Group one environment's runs, under labels made of the settings that tell them apart."""
-
-    def count_variants(names: list[str]) -> int:
-        return len({describe_settings(run.experiment, names) for run in runs})
-
-    # Format 1 does not record what the user chose, so only the latest format is asked.
-    latest_format = max(run.experiment["format"] for run in runs)
-    latest_runs = [run for run in runs if run.experiment["format"] == latest_format]
-    given = {"format"}.union(*(run.given for run in latest_runs))
-    names = dict.fromkeys(itertools.chain(["format", "algorithm"], *(r.experiment for r in runs)))
-
-    # One flag can change many hyperparameters, so the others are shown only where they are needed.
-    label_names = [name for name in names if name in given and count_variants([name]) > 1]
-    for name in names:
-        if count_variants([*label_names, name]) > count_variants(label_names):
-            label_names.append(name)
-
-    groups: Groups = {}
+    runs_by_preset: Groups = {}
     for run in runs:
-        label = describe_settings(run.experiment, label_names or ["algorithm"])
-        groups.setdefault(label, []).append(run)
-    return groups
+        preset = describe_settings(run.experiment, PRESET_SETTINGS)
+        runs_by_preset.setdefault(preset, []).append(run)
+
+    differing = find_differing_settings(runs)
+    groups: Groups = {}
+    for preset_runs in runs_by_preset.values():
+        # Between presets most defaults differ, or do not apply, so a label omits those.
+        chosen = set(PRESET_SETTINGS).union(*(run.given for run in preset_runs))
+        if "hidden" in chosen or "resume" in chosen:  # the width sets the default learning rate
+            chosen.add("learning_rate")
+        shown = (chosen & differing) | find_differing_settings(preset_runs)
+
+        all_names = itertools.chain(PRESET_SETTINGS, *(run.experiment for run in preset_runs))
+        names = [name for name in dict.fromkeys(all_names) if name in shown] or ["algorithm"]
+        for run in preset_runs:
+            groups.setdefault(describe_settings(run.experiment, names), []).append(run)
+
+    return {label: drop_repeated_runs(group) for label, group in groups.items()}
+
+
+def drop_repeated_runs(runs: list[Run]) -> list[Run]:
+    """One of a group's runs for each seed: the one that got furthest."""
+    repeats: dict[str, list[Run]] = {}
+    for run in runs:
+        identity = [run.seed]
+        if run.experiment.get("resume") or "code_hash" not in run.experiment:
+            # Its initial weights or its code are unknown, so only its returns can show a repeat.
+            identity += [run.training.returns.tolist(), run.validation.returns.tolist()]
+        repeats.setdefault(repr(identity), []).append(run)
+
+    return [
+        max(same, key=lambda run: (run.has_summary, run.step_count)) for same in repeats.values()
+    ]
 
 
 def describe_settings(settings: dict[str, Any], names: Iterable[str]) -> str:
@@ -3418,7 +3450,8 @@ def plot_learning_curve(logger: RunLogger, saved: Checkpoint) -> None:
     """Write curve.png: a run's returns, above its diagnostics."""
     run = read_run(logger.directory)
     names = [name for name in run.given if name in run.experiment]
-    title = [run.env_name, describe_settings(run.experiment, names), f"seed {run.seed}"]
+    settings = run.experiment | {"resume": logger.config.settings.resume}
+    title = [run.env_name, describe_settings(settings, names), f"seed {run.seed}"]
 
     with open_figure(logger.directory / "curve.png") as figure:
         layout = [["returns"] * len(METRIC_TITLES), list(METRIC_TITLES)]
@@ -3480,7 +3513,7 @@ def draw_panel(panel: Any, groups: Groups) -> None:
             draw_group(axes, x_name, runs, index, entries[index])
         draw_threshold(axes, min(run.threshold for run in all_runs))
 
-    y_label = f"Return, mean of {MEAN_WINDOW} episodes\n(median and range of the runs)"
+    y_label = f"Training return, mean of {MEAN_WINDOW} episodes\n(median and range of the runs)"
     by_episodes.set(xlabel="Training episodes", ylabel=y_label)
     by_steps.set(xlabel="Environment steps, with validation")
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -3634,7 +3667,8 @@ def format_comparison_table(groups: list[GroupSummary], table_format: str = "sim
             "Group": group["label"],
             "Runs": group["runs"],
             "Seeds": len(set(map(str, group["seeds"]))),
-            "Median": format_number(group["median"]) + ("*" if group["validation_only"] else ""),
+            "Median final evaluation": format_number(group["median"])
+            + ("*" if group["validation_only"] else ""),
             "Range": "" if group["median"] is None else extremes,
             "Steps": f"{group['env_steps']:,.0f}",
             "Solved": solved,

@@ -20,7 +20,8 @@ def write_run(name, score=250, returns=(0, 100), overrides=(), **given):
     directory.mkdir(parents=True)
 
     settings = dict(ll.Settings()) | dict(ll.ALGORITHMS[given.get("algorithm", "reinforce")])
-    settings |= given | {"format": 3, "started": 0, "given": list(given)} | dict(overrides)
+    settings |= given | {"format": 3, "code_hash": "abc", "started": 0, "given": list(given)}
+    settings |= dict(overrides)
     (directory / "settings.json").write_text(json.dumps(settings))
 
     rows = [f"training,{n},{value},{10 * n},0.5\n" for n, value in enumerate(returns, start=1)]
@@ -40,7 +41,7 @@ def get_labels():
 def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
     write_run("a", 210, returns=[200] * 100)
     write_run("b", 260, returns=[0] * 50 + [200] * 100, seed=1, workers=1)
-    write_run("c", 220, seed=1, weights="other.p", gamma=0.995)
+    write_run("c", 220, seed=2, weights="other.p", gamma=0.995)
     write_run("d", 100, returns=[200] * 99, gamma=0.9)
 
     usual, other = ll.plot(sorted(Path("runs").iterdir()))
@@ -48,7 +49,7 @@ def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
         "env": "LunarLander-v3",
         "label": "gamma 0.995",
         "runs": 3,
-        "seeds": [0, 1, 1],
+        "seeds": [0, 1, 2],
         "median": 220,
         "min": 210,
         "max": 260,
@@ -64,8 +65,8 @@ def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
 
     assert ll.main(["--plot", "runs/a", "runs/b", "--plot", "runs/c", "runs/d"]) == 0
     header, _, row, *_ = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
-    assert header == "Environment Group Runs Seeds Median Range Steps Solved"
-    assert row == "LunarLander-v3 gamma 0.995 3 2 220.0 210.0 to 260.0 2,200 2 of 3, at episode 150"
+    assert header == "Environment Group Runs Seeds Median final evaluation Range Steps Solved"
+    assert row == "LunarLander-v3 gamma 0.995 3 3 220.0 210.0 to 260.0 2,200 2 of 3, at episode 150"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,9 @@ def test_runs_that_differ_only_in_seed_workers_or_file_are_one_group(capsys):
         ({}, {"gamma": 0.9, "mirror": False}, ["gamma 0.995, mirror", "gamma 0.9, no-mirror"]),
         ({"sharpness": 2}, {"sharpness": 2, "batch_size": 5}, ["batch-size 10", "batch-size 5"]),
         ({}, {"overrides": {"output_scale": 4}}, ["output-scale 3.5", "output-scale 4"]),
+        ({}, {"overrides": {"code_hash": "def"}}, ["code-hash abc", "code-hash def"]),
+        ({"resume": "a.p"}, {"resume": "b.p", "seed": 1}, ["algorithm reinforce"]),
+        ({}, {"resume": "b.p"}, ["no-resume", "resume"]),
         ({"stop_at": 400}, {"overrides": {"stop_at": 400}}, ["algorithm reinforce"]),
         ({"env_kwargs": {"g": [5]}}, {"env_kwargs": {"g": [5.0]}}, ["algorithm reinforce"]),
     ],
@@ -83,6 +87,39 @@ def test_a_label_names_the_flags_that_differ_and_not_what_follows(first, second,
     write_run("a", **first)
     write_run("b", **second)
     assert get_labels() == expected
+
+
+def test_a_label_omits_a_flag_that_does_not_apply_to_its_algorithm():
+    write_run("a", baseline=False)
+    write_run("b", baseline=True)
+    write_run("c", algorithm="actor-critic", ppo_clip=0.1)
+    assert get_labels() == [
+        "algorithm reinforce, no-baseline",
+        "algorithm reinforce, baseline",
+        "algorithm actor-critic, ppo-clip 0.1",
+    ]
+
+
+@pytest.mark.parametrize("other_algorithm", ["reinforce", "plain"])
+def test_a_label_shows_the_learning_rate_that_wider_layers_change(other_algorithm):
+    train(episodes=1, hidden=(64, 64))
+    train(episodes=1, algorithm=other_algorithm)
+    assert any(label.endswith("hidden 64 64, learning-rate 0.004") for label in get_labels())
+
+
+def test_a_repeated_run_counts_once_by_the_copy_that_finished():
+    write_run("a", score=None, returns=[0] * 300)
+    write_run("b", 100)
+    write_run("c", 100, workers=1)
+    write_run("d", 200, seed=1)
+    [row] = ll.plot("runs/*")
+    assert (row["seeds"], row["median"], row["validation_only"]) == ([0, 1], 150, 0)
+
+
+def test_resumed_runs_with_one_seed_are_repeats_only_if_their_returns_are():
+    for name, returns in {"a": [1, 2], "b": [1, 2], "c": [3, 4]}.items():
+        write_run(name, returns=returns, resume="ws.p")
+    assert [row["runs"] for row in ll.plot("runs/*")] == [2]
 
 
 def test_each_environment_has_its_own_panel(figures):

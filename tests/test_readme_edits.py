@@ -1,6 +1,7 @@
 """What a student does to the script: cuts Part I out, and makes the README's edits."""
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
@@ -106,3 +107,18 @@ def test_a_metric_that_a_loss_returns_reaches_the_csv(import_source, algorithm):
 
     rows = read_csv(Path(summary["run_dir"], "metrics.csv"))
     assert [row["twos"] for row in rows] == ["2.0", "2.0"]
+
+
+def test_a_comparison_separates_an_edit_to_the_code_and_not_one_to_a_comment(import_source):
+    sources = [
+        SOURCE,
+        edit_source('"""Learn from one batch."""', '"""Reworded."""\n\n        # A new comment.'),
+        edit_source("keras.optimizers.Adam(", "keras.optimizers.Adamax("),
+    ]
+    for seed, source in enumerate(sources):
+        script = import_source(source)
+        script.train(script.Settings(env=SIGN, episodes=1, seed=seed, workers=1))
+
+    rows = script.plot("runs/*")
+    assert sorted(sorted(row["seeds"]) for row in rows) == [[0, 1], [2]]
+    assert all(re.fullmatch("code-hash [0-9a-f]{8}", row["label"]) for row in rows)
