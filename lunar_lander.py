@@ -1166,6 +1166,7 @@ def quote_for_windows(argument: str) -> str:
 # ── Environments: the lander, or anyone's own ─────────────────────────────────────────────────────
 
 PASS_THRESHOLD = 180.0  # the assignment's
+MAX_FILE_NAME_BYTES = 255
 LANDER_MODULE = "gymnasium.envs.box2d.lunar_lander"
 
 
@@ -1201,7 +1202,11 @@ class Environment:
         """ws.p is for the lander with no keyword arguments. Any other has a file of its own."""
         if self.name == LANDER:
             return Path("ws.p")
-        return Path(re.sub(r"[^\w.-]+", "-", f"ws {self.name}").rstrip("-") + ".p")
+
+        name = re.sub(r"[^\w.-]+", "-", f"ws {self.name}").rstrip("-") + ".p"
+        if len(name.encode()) > MAX_FILE_NAME_BYTES:
+            name = f"{name[:50]}-{compute_checksum(self.name)}.p"
+        return Path(name)
 
     def is_standard_time_limit(self, time_limit: int) -> bool:
         """Whether the thresholds were meant for episodes of this length."""
@@ -1266,8 +1271,12 @@ def validate_spaces(env: Env) -> None:
     """Fail unless the actions are discrete, and the observations flatten to a fixed size."""
     if not isinstance(env.action_space, gym.spaces.Discrete):
         raise Failure(f"it needs Discrete actions, not {type(env.action_space).__name__}")
-    if not env.observation_space.is_np_flattenable:
-        raise Failure(f"it needs observations of a fixed size, not {env.observation_space}")
+
+    space = env.observation_space
+    try:
+        gym.spaces.flatdim(space)
+    except NotImplementedError, ValueError:
+        raise Failure(f"it needs flattenable observations of a fixed size, not {space}") from None
 
 
 def is_lander(env: Any) -> bool:
@@ -1985,15 +1994,23 @@ def load_policy(
         try:
             x = flatten_observation(observation, input_count, env)
         except (TypeError, ValueError, LookupError) as error:
-            raise Failure(
-                f"{path} takes {input_count} inputs, and got the observation {observation!r:.200};"
-                " for a Tuple or Dict space, give load_policy the env"
-            ) from error
+            problem = f"{path} takes {input_count} inputs, and got {observation!r:.200}"
+            raise Failure(problem + suggest_observation_fix(observation, env)) from error
 
         logits = compute_logits(weights, x)
         return int(action_space.start + (logits + next(noise)).argmax())
 
     return select_action
+
+
+def suggest_observation_fix(observation: Any, env: Env | None) -> str:
+    """The likely reason that an observation could not be flattened, to end an error message."""
+    match observation:
+        case (_, dict()):
+            return "; reset returns (observation, info), so pass only the observation"
+        case tuple() | dict() if env is None:
+            return "; for a Tuple or Dict space, give load_policy the env"
+    return ""
 
 
 def flatten_observation(observation: Any, input_count: int, env: Env | None) -> Array:
@@ -3574,9 +3591,10 @@ def format_training_report(run: TrainingSummary) -> str:
         lines += [run["advice"]]
 
     score = format_number(run["score"])
+    flags = f"--eval --seed {run['seed']}"
     lines += [
         f"Chosen:   the weights after {run['chosen_at_episode']:,} episodes",
-        f"Score:    {score} on {EVALUATION_EPISODES} unseen episodes, as --eval gives it",
+        f"Score:    {score} on {EVALUATION_EPISODES} unseen episodes, as {flags} gives it",
     ]
     if run["previous_score"] is not None:
         previous_score = format_number(run["previous_score"])

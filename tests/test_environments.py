@@ -15,6 +15,7 @@ from helpers import (
     LANDER,
     SHIPPED_WEIGHTS,
     SIGN,
+    STUB_LANDER,
     make_constant_policy,
     make_random_weights,
     make_sign_policy,
@@ -155,6 +156,16 @@ def test_a_rescaled_lander_validates_and_stops_at_its_own_threshold():
 def test_ws_p_is_only_for_the_lander_with_no_keyword_arguments(options, expected):
     with pytest.raises(ll.Failure, match=re.escape(f"cannot read {expected}: No such file")):
         replay(**{"env": LANDER, "weights": None} | options)
+
+
+def test_long_keyword_arguments_each_get_a_default_file_that_eval_finds():
+    paths = set()
+    for reward in (1, 2):
+        options = {"env": STUB_LANDER, "env_kwargs": {"rewards": [0] * 200 + [reward]}}
+        path = train(**options, weights=None, episodes=1)["weights"]
+        assert replay(**options, weights=None)["weights"] == path
+        paths.add(path)
+    assert len(paths) == 2
 
 
 def test_keyword_arguments_reach_the_workers_and_label_the_result():

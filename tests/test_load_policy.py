@@ -68,7 +68,8 @@ def test_actions_start_where_the_environments_do():
         (lambda: ll.load_policy("w.p", seed=-1), "seed -1"),
         (lambda: ll.load_policy("w.p", env=toy_environments.Sign()), "has 4 actions"),
         (lambda: ll.load_policy("w.p")(np.zeros(4)), "takes 8 inputs"),
-        (lambda: ll.load_policy("w.p")((np.zeros(8), {})), "takes 8 inputs"),
+        (lambda: ll.load_policy("w.p")((np.zeros(8), {})), "takes 8 inputs.*reset returns"),
+        (lambda: ll.load_policy("w.p")({"x": 1}), "give load_policy the env"),
         (lambda: ll.load_policy("w.p")(np.full(8, np.nan)), "takes 8 inputs"),
     ],
 )
@@ -78,6 +79,14 @@ def test_bad_input_raises_failure(call, expected):
     write_weights("empty-list.p", [])
     with pytest.raises(ll.Failure, match=expected):
         call()
+
+
+@pytest.mark.parametrize("kind", ["number", "scalar", "tuple", "matrix", "dict"])
+def test_the_whole_result_of_reset_is_named_as_such(kind):
+    env = toy_environments.make_sign_as(kind)
+    write_weights("w.p", make_random_weights((gym.spaces.flatdim(env.observation_space), 2, 2, 2)))
+    with pytest.raises(ll.Failure, match=r"reset returns \(observation, info\)"):
+        ll.load_policy("w.p", env=env)(env.reset(seed=0))
 
 
 def test_the_readmes_loop_lands_without_tensorflow():

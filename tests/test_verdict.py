@@ -67,10 +67,11 @@ def test_the_default_file_is_kept_only_if_clearly_better(capsys, new_mean, old_m
 
 
 def test_a_run_that_keeps_the_file_says_where_its_weights_are_and_how_to_evaluate_them(capsys):
-    report, path, _ = train_over_file(capsys, 190, 250)
+    report, path, _ = train_over_file(capsys, 190, 250, "--seed", "7")
     [best_path] = Path().glob("runs/*/best.p")
     assert f"Weights:  {best_path}" in report and f"{path} is unchanged" in report
     assert "Score:    190.0" in report and "Before:   250.0" in report
+    assert "as --eval --seed 7 gives it" in report
     assert report.count("Verdict") == 1 and "passes; it reaches 180" in report
 
     assert ll.main([*shlex.split(report.splitlines()[-1])[2:], "--workers", "1"]) == 0

@@ -283,6 +283,7 @@ def make_sign_as(kind):
         "matrix": (spaces.Box(-1, 1, (2, 2)), lambda x: np.tile(x, (2, 2))),
         "dict": (spaces.Dict(sign=spaces.Box(-1, 1, (1,))), lambda x: {"sign": x}),
         "sequence": (spaces.Sequence(spaces.Discrete(2)), lambda x: (1,)),
+        "custom": (spaces.Dict(mission=spaces.Space()), lambda x: {"mission": "go"}),
         "image": (spaces.Box(-1, 1, (96, 96, 3)), lambda x: np.tile(x, (96, 96, 3))),
         "out of range": (spaces.Discrete(2), lambda x: -1),
     }
