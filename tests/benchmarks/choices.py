@@ -18,7 +18,8 @@ ROWS = {
     "without the initial bias": format_plain_flags("head_start", "last_layer_start"),
     "without scaled checkpoints": format_plain_flags("sharpness"),
     "with Adam's own β's and no decay": format_plain_flags("adam_betas", "decay_to"),
-    "The handout": ["--algorithm", "plain"],
+    "No additions": ["--algorithm", "plain"],
+    "The handout as printed": ["--algorithm", "plain", "--discount-from", "start"],
 }
 
 
