@@ -36,7 +36,7 @@ Env = gym.Env[Any, Any]
 
 
 def compute_logits(weights: Weights, x: Tensor, backend: Any = np) -> Tensor:
-    """The network, up to its softmax. `backend` is NumPy in rollouts, and Keras's in updates.
+    """The network, up to its softmax. `backend` is NumPy in rollouts, and keras.ops in updates.
 
     h1 = tanh(x @ W1 + b1)      (1)      x: (8,)      W1: (8, H1)
     h2 = tanh(h1 @ W2 + b2)     (2)     h1: (H1,)     W2: (H1, H2)
@@ -461,7 +461,7 @@ class Hyperparameters(HandoutHyperparameters):
 
 # ── Ours: a baseline. Subtracting the expected return reduces the gradient's variance ─────────────
 
-MAX_PAIRED_INPUTS = 8  # the number of pairs grows quadratically
+MAX_PAIRED_INPUTS = 8  # all of the lander's; the number of pairs grows quadratically
 
 
 class LinearBaseline:
@@ -619,7 +619,7 @@ def create_checkpoint(
     seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
     scaled = select_checkpoint([scale_checkpoint(unscaled, hyper.sharpness)], collector, seeds)
     if max(scaled.mean_return, history.best.mean_return) > unscaled.mean_return:
-        return scaled
+        return scaled  # the unscaled weights are not worth a validation
 
     # Scaling may have done harm, as it does to a policy that must stay stochastic.
     return max(select_checkpoint([unscaled], collector, seeds), scaled, key=get_mean_return)
@@ -2142,24 +2142,11 @@ def evaluate_or_reject(
         return RejectedFile(weights=str(path), error=str(failure), passed=False)
 
 
-# ── --eval: one file, or a class's files ──────────────────────────────────────────────────────────
+# ── Finding a class's files ───────────────────────────────────────────────────────────────────────
 
-CSV_COLUMNS = (
-    *("weights", "env", "episodes", "mode", "mean", "std", "min", "max", "standard_error"),
-    *("passed", *OUTCOMES, "no_verdict", "error"),
-)
 PICKLE_SUFFIXES = (".p", ".pkl", ".pickle", ".pck")
+RUN_FILES = ("settings.json", "log.csv", "best.p")  # a run directory of any format has these
 GENERATED_DIRECTORIES = ("runs", "__pycache__", "__MACOSX")  # none of these is a student
-
-
-class EvaluationConfig(NamedTuple):
-    """The settings of --eval, and what they resolve to."""
-
-    settings: Settings
-    environment: Environment
-    seeds: range
-    paths: list[Path]
-    is_table: bool  # whether several files or a directory were given
 
 
 def expand_glob(pattern: str | Path) -> list[Path]:
@@ -2184,10 +2171,7 @@ def find_pickles(path: Path) -> list[Path]:
 
     pickles = []
     for child in list_directory(path):
-        is_run = all(
-            os.path.exists(child / name) for name in ("settings.json", "log.csv", "best.p")
-        )
-        if not is_run:
+        if not all(os.path.exists(child / name) for name in RUN_FILES):
             pickles += find_pickles(child)
     return pickles
 
@@ -2202,17 +2186,37 @@ def find_submissions(path: Path) -> list[Path]:
     return paths or [path]
 
 
+def find_weights_files(pattern: str) -> list[Path]:
+    """The files that a pattern matches, each once, with directories replaced by their rows."""
+    paths = [path for match in expand_glob(pattern) for path in find_submissions(match)]
+    return list(dict.fromkeys(paths))
+
+
+# ── --eval: one file, or a class's files ──────────────────────────────────────────────────────────
+
+CSV_COLUMNS = (
+    *("weights", "env", "episodes", "mode", "mean", "std", "min", "max", "standard_error"),
+    *("passed", *OUTCOMES, "no_verdict", "error"),
+)
+
+
+class EvaluationConfig(NamedTuple):
+    """The settings of --eval, and what they resolve to."""
+
+    settings: Settings
+    environment: Environment
+    seeds: range
+    paths: list[Path]
+    is_table: bool  # whether several files or a directory were given
+
+
 def resolve_evaluation(settings: Settings) -> EvaluationConfig:
     """Find the files, and fail now for whatever could not be done with them."""
     reject_flags(settings.given(), TRAINING_SETTINGS, "is only for training")
     environment = inspect_environment(settings.env, settings.env_kwargs, settings.max_steps)
 
     patterns = settings.weights or [str(environment.default_weights_path)]
-    paths: list[Path] = []
-    for pattern in patterns:
-        matches = itertools.chain.from_iterable(map(find_submissions, expand_glob(pattern)))
-        paths += dict.fromkeys(matches)
-
+    paths = [path for pattern in patterns for path in find_weights_files(pattern)]
     is_table = len(paths) > 1 or os.path.isdir(patterns[0])
     validate_outputs(settings, environment, paths)
 
@@ -2857,69 +2861,22 @@ def resume_training(weights: Weights, logger: RunLogger) -> Checkpoint:
     return select_checkpoint([resumed, trained], pool, seeds)
 
 
-def format_resume_advice(config: TrainingConfig, logger: RunLogger) -> str:
+def format_resume_advice(logger: RunLogger) -> str:
     """Where a stopped run's weights are, and the command that continues from them."""
     if not logger.best_path.exists():
         return f"No weights had been saved yet. The log is in {logger.directory}."
 
-    given = config.settings.given().items()
+    given = logger.config.settings.given().items()
     settings = {name: value for name, value in given if name not in INITIALIZATION_SETTINGS}
     command = format_command(*format_arguments(settings | {"resume": logger.best_path}))
 
-    episode = logger.overall_best.episode
-    saved = (
-        f"The best weights so far, after {episode:,} episodes,"
-        if episode
-        else "Only the initial weights"
-    )
-    return f"{saved} are saved. To continue from them:\n  {command}"
+    saved = "Only the initial weights are saved"
+    if episode := logger.overall_best.episode:
+        saved = f"The best weights so far, after {episode:,} episodes, are saved"
+    return f"{saved}. To continue from them:\n  {command}"
 
 
-# ── A training run, from the settings to the verdict ──────────────────────────────────────────────
-
-RELATIVE_TOLERANCE = 0.1  # a default file that leads by more than this of its mean is kept
-
-
-class TrainingSummary(TypedDict):
-    """How a run went, and where its weights are, as --json prints it."""
-
-    weights: str
-    run_dir: str
-    env: str
-    algorithm: str
-    seed: int
-    episodes: int
-    env_steps: int  # of training and validation
-    seconds: float
-    best_score: float  # the best checkpoint's mean return
-    best_at_episode: int
-    chosen_at_episode: int  # differs from the best only in a resumed run
-    solved_at_episode: int | None
-    score: float  # the chosen weights' mean return, as --eval gives it
-    previous_score: float | None  # of the file that was there before, on the same episodes
-    marks: dict[str, float]  # the reward thresholds
-    passed: bool | None
-    already_good: bool
-    nothing_to_learn: bool
-    advice: NotRequired[str]  # why there was nothing to learn, and what to try
-    no_verdict: NotRequired[str]  # why `passed` is None
-    previous: NotRequired[str]  # the backup of the file that was replaced
-    left_alone: NotRequired[str]  # the file that was not replaced,
-    replay: NotRequired[str]  # and the command that evaluates the new weights instead
-
-
-def compute_moving_average(returns: Any) -> Array:
-    """For each episode, the mean of the last MEAN_WINDOW returns, or of all so far."""
-    totals = np.concatenate([[0], np.cumsum(returns)])
-    ends = np.arange(1, len(totals))
-    starts = np.maximum(ends - MEAN_WINDOW, 0)
-    return np.asarray((totals[ends] - totals[starts]) / (ends - starts))
-
-
-def find_solved_episode(returns: Any, threshold: float) -> int | None:
-    """The first episode at which the last MEAN_WINDOW returns averaged the threshold."""
-    [indices] = np.nonzero(compute_moving_average(returns)[MEAN_WINDOW - 1 :] >= threshold)
-    return int(indices[0]) + MEAN_WINDOW if len(indices) else None
+# ── Training, from new or resumed weights ─────────────────────────────────────────────────────────
 
 
 def choose_initial_weights(
@@ -2963,6 +2920,39 @@ def start_training(logger: RunLogger) -> Checkpoint:
     weights = choose_initial_weights(logger.pool, config.hyper, config.settings.seed)
     logger.record_initial_weights(Checkpoint(limit_logits(weights), episode=0))
     return train_policy(weights, logger, config.settings.seed)
+
+
+# ── The verdict, and which weights file to keep ───────────────────────────────────────────────────
+
+RELATIVE_TOLERANCE = 0.1  # a default file that leads by more than this of its mean is kept
+
+
+class TrainingSummary(TypedDict):
+    """How a run went, and where its weights are, as --json prints it."""
+
+    weights: str
+    run_dir: str
+    env: str
+    algorithm: str
+    seed: int
+    episodes: int
+    env_steps: int  # of training and validation
+    seconds: float
+    best_score: float  # the best checkpoint's mean return
+    best_at_episode: int
+    chosen_at_episode: int  # differs from the best only in a resumed run
+    solved_at_episode: int | None
+    score: float  # the chosen weights' mean return, as --eval gives it
+    previous_score: float | None  # of the file that was there before, on the same episodes
+    marks: dict[str, float]  # the reward thresholds
+    passed: bool | None
+    already_good: bool
+    nothing_to_learn: bool
+    advice: NotRequired[str]  # why there was nothing to learn, and what to try
+    no_verdict: NotRequired[str]  # why `passed` is None
+    previous: NotRequired[str]  # the backup of the file that was replaced
+    left_alone: NotRequired[str]  # the file that was not replaced,
+    replay: NotRequired[str]  # and the command that evaluates the new weights instead
 
 
 def build_summary(
@@ -3032,7 +3022,7 @@ def format_replay_command(summary: TrainingSummary, given: dict[str, Any]) -> st
 
 def finish_run(logger: RunLogger, chosen: Checkpoint) -> TrainingSummary:
     """Evaluate the chosen weights beside the file that they would replace, and keep the better."""
-    settings, environment, *_, weights_path = logger.config
+    settings, environment, _, _, weights_path = logger.config
     logger.save_checkpoint(chosen)
 
     logger.pool.time_limit = environment.verdict_time_limit
@@ -3047,6 +3037,9 @@ def finish_run(logger: RunLogger, chosen: Checkpoint) -> TrainingSummary:
     else:
         install_weights(summary, weights_path)
     return summary
+
+
+# ── A training run, from the settings to the verdict ──────────────────────────────────────────────
 
 
 def run_training(
@@ -3071,7 +3064,7 @@ def run_training(
             summary = finish_run(logger, chosen)
         except BaseException:
             pool.close()
-            print_message(format_resume_advice(config, logger))
+            print_message(format_resume_advice(logger))
             with suppress(Exception):  # which must not hide what stopped the run
                 plot_learning_curve(logger, logger.overall_best)
             raise
@@ -3245,6 +3238,20 @@ def read_run(directory: Path) -> Run:
         mean_return=summary.score if summary else best_validation,
         has_summary=has_summary,
     )
+
+
+def compute_moving_average(returns: Any) -> Array:
+    """For each episode, the mean of the last MEAN_WINDOW returns, or of all so far."""
+    totals = np.concatenate([[0], np.cumsum(returns)])
+    ends = np.arange(1, len(totals))
+    starts = np.maximum(ends - MEAN_WINDOW, 0)
+    return np.asarray((totals[ends] - totals[starts]) / (ends - starts))
+
+
+def find_solved_episode(returns: Any, threshold: float) -> int | None:
+    """The first episode at which the last MEAN_WINDOW returns averaged the threshold."""
+    [indices] = np.nonzero(compute_moving_average(returns)[MEAN_WINDOW - 1 :] >= threshold)
+    return int(indices[0]) + MEAN_WINDOW if len(indices) else None
 
 
 def is_run_directory(path: Path) -> bool:

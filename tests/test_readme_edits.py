@@ -46,7 +46,9 @@ def edit_source(old, new):
 
 def test_part_one_runs_alone_and_writes_the_weights_that_the_whole_script_does():
     part_one, _ = edit_source("= 30_000", "= 200").split("# ══ Part II")
-    output = run_script(f"{part_one}run_assignment()\n", KERAS_BACKEND="torch")
+    thread_counts = ["OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"]
+    variables = dict.fromkeys(thread_counts, "1")  # as in Part II, so that both round alike
+    output = run_script(f"{part_one}run_assignment()\n", KERAS_BACKEND="torch", **variables)
     assert "Episode 100: training mean" in output and "Wrote ws.p" in output
 
     train(env=LANDER, episodes=200)
