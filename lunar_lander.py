@@ -449,11 +449,13 @@ class Hyperparameters(HandoutHyperparameters):
     """Training episodes between checkpoints."""
     validate_above: float = 230
     """Validate a checkpoint once the training mean reaches this, or stop_at if that is lower."""
-    validation_episodes: PositiveCount = 60
-    """Episodes in each validation."""
+    validation_episodes: PositiveCount = 150
+    """Episodes in a full validation: enough to reveal a policy that seldom crashes."""
+    abandon_below: float = 270
+    """End a validation early if its running mean is under both this and stop_at."""
     sharpness: PositiveFloat = 10
     """An inverse temperature: multiplies a checkpoint's logits, if that scores higher."""
-    stop_at: float = 275
+    stop_at: float = 274
     """Stop once a checkpoint's validation mean reaches this."""
     step_budget: PositiveFloat = 4_000_000
     """Stop after this many environment steps."""
@@ -587,7 +589,7 @@ def sample_initial_weights(rng: np.random.Generator, hyper: Hyperparameters) -> 
 
 # ── Ours: checkpoints, which are averaged, scaled and validated ───────────────────────────────────
 
-FINAL_COMPARISON_EPISODES = 30
+SHORT_VALIDATION_EPISODES = 30
 MAX_LOGIT = 79  # a grader's exp(logit) overflows float32 at 88
 
 
@@ -617,12 +619,15 @@ def create_checkpoint(
         return unscaled
 
     seeds = get_episode_seeds(seed, VALIDATION)[: hyper.validation_episodes]
-    scaled = select_checkpoint([scale_checkpoint(unscaled, hyper.sharpness)], collector, seeds)
+    min_mean = min(hyper.abandon_below, hyper.stop_at)
+    scaled = scale_checkpoint(unscaled, hyper.sharpness)
+    scaled = validate_checkpoint(scaled, collector, seeds, min_mean)
     if max(scaled.mean_return, history.best.mean_return) > unscaled.mean_return:
         return scaled  # the unscaled weights are not worth a validation
 
     # Scaling may have done harm, as it does to a policy that must stay stochastic.
-    return max(select_checkpoint([unscaled], collector, seeds), scaled, key=get_mean_return)
+    unscaled = validate_checkpoint(unscaled, collector, seeds, min_mean)
+    return max(unscaled, scaled, key=get_mean_return)
 
 
 def run_final_comparison(
@@ -632,7 +637,7 @@ def run_final_comparison(
     factors = dict.fromkeys([1, hyper.sharpness])
     variants = [scale_checkpoint(each, factor) for each in checkpoints for factor in factors]
 
-    seeds = get_episode_seeds(seed, VALIDATION)[:FINAL_COMPARISON_EPISODES]
+    seeds = get_episode_seeds(seed, VALIDATION)[:SHORT_VALIDATION_EPISODES]
     return select_checkpoint(variants, collector, seeds)
 
 
@@ -640,13 +645,25 @@ def select_checkpoint(
     checkpoints: list[Checkpoint], collector: RolloutCollector, seeds: Sequence[int]
 ) -> Checkpoint:
     """Validate each checkpoint on the same episodes, and return the best. The first wins a tie."""
-    validated = []
-    for checkpoint in checkpoints:
-        episodes = collector.collect_rollouts(checkpoint.weights, seeds)
-        mean_return = fmean(episode.total_reward for episode in episodes)
-        validated.append(checkpoint._replace(mean_return=mean_return, is_validated=True))
-
+    validated = [validate_checkpoint(checkpoint, collector, seeds) for checkpoint in checkpoints]
     return max(validated, key=get_mean_return)
+
+
+def validate_checkpoint(
+    checkpoint: Checkpoint,
+    collector: RolloutCollector,
+    seeds: Sequence[int],
+    min_mean: float = -math.inf,
+) -> Checkpoint:
+    """Score a checkpoint on these episodes. To save steps, stop once it falls under `min_mean`."""
+    returns = []
+    for chunk in itertools.batched(seeds, SHORT_VALIDATION_EPISODES, strict=False):
+        episodes = collector.collect_rollouts(checkpoint.weights, chunk)
+        returns += [episode.total_reward for episode in episodes]
+        if fmean(returns) < min_mean:
+            break
+
+    return checkpoint._replace(mean_return=fmean(returns), is_validated=True)
 
 
 def scale_checkpoint(checkpoint: Checkpoint, factor: float) -> Checkpoint:
@@ -813,7 +830,6 @@ ALGORITHMS = {
         output_scale=2,
         head_start=(2.2, 0, 0.8, 0),
         validate_above=285,  # it keeps improving, so earlier validations would only cost steps
-        validation_episodes=100,
         sharpness=3,
         step_budget=900_000,
     ).model_copy(update={"stop_at": math.inf}),
@@ -2459,6 +2475,7 @@ def adapt_to_environment(algorithm: str, environment: Environment) -> dict[str, 
     values = dict(ALGORITHMS[algorithm])
     if "pass" not in environment.thresholds:
         values["validate_above"] = values["stop_at"] = environment.solved_threshold
+        values["abandon_below"] = -math.inf
     if environment.is_lander:
         return values
 
@@ -2520,9 +2537,9 @@ def reject_unused_flags(config: TrainingConfig) -> None:
     if hyper.decay_to == 1:
         reject_flags(given, ["decay_steps"], "has no meaning while --decay-to is 1")
 
-    if min(hyper.validate_above, hyper.stop_at) == math.inf and not config.resumed_weights:
-        reason = "needs a reward threshold to validate at; give --validate-above"
-        reject_flags(given, ["validation_episodes"], reason)
+    if min(hyper.validate_above, hyper.stop_at) == math.inf:
+        names = ["abandon_below", *([] if config.resumed_weights else ["validation_episodes"])]
+        reject_flags(given, names, "needs a reward threshold to validate at; give --validate-above")
 
 
 def validate_sizes(config: TrainingConfig) -> None:

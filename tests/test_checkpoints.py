@@ -81,6 +81,15 @@ def test_unscaled_weights_are_not_validated_if_their_training_mean_is_behind_the
     assert len(run_learn([(200, 260), (250, 240)]).validations) == 2
 
 
+@pytest.mark.parametrize(
+    ("mean", "stop_at", "expected"),
+    [(269, 274, 30), (270, 274, 150), (260, 260, 150), (259, 260, 30)],
+)
+def test_a_validation_is_abandoned_only_below_both_thresholds(mean, stop_at, expected):
+    result = run_learn([(200, mean)], stop_at=stop_at)
+    assert len(set().union(*result.validations)) == expected and result.best.mean_return == mean
+
+
 def test_a_poor_validation_does_not_displace_a_better_training_mean():
     assert run_learn([(190, 0), (210, 100)]).best.episode == 100
 

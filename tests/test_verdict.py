@@ -57,7 +57,7 @@ def test_the_default_file_is_kept_only_if_clearly_better(capsys, new_mean, old_m
 
     assert (summary["score"], summary["previous_score"]) == (new_mean, old_mean)
     assert summary["passed"] is (new_mean >= 180)
-    assert summary["env_steps"] == 10 + (2 * 60 if new_mean >= 230 else 4 * 30)  # and validation
+    assert summary["env_steps"] == 10 + (2 * 30 if new_mean >= 230 else 4 * 30)  # and validation
     if is_replaced:
         assert path.read_bytes() == best_path.read_bytes() and summary["weights"] == str(path)
         assert Path(summary["previous"]).read_bytes() == old_content
