@@ -412,7 +412,7 @@ type DecayRate = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Hyperparameters(HandoutHyperparameters):
-    """The handout's and ours. The README measures what each addition is worth."""
+    """The handout's and ours. tests/benchmarks/choices.py measures what each addition is worth."""
 
     # Adam
     decay_to: UnitInterval = 0.35
