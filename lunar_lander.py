@@ -336,7 +336,9 @@ def build_train_step(
         optimizer.apply(gradients, variables)
         return metrics
 
-    graph: Callable[..., Metrics] = tf.function(train_step, signature, autograph=False)
+    # Tracing once, here, spares each call the search for a graph that fits its arguments.
+    function = tf.function(train_step, autograph=False)
+    graph: Callable[..., Metrics] = function.get_concrete_function(*signature)
     return graph
 
 
