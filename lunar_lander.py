@@ -624,7 +624,9 @@ def create_checkpoint(
     min_mean = min(hyper.abandon_below, hyper.stop_at)
     scaled = scale_checkpoint(unscaled, hyper.sharpness)
     scaled = validate_checkpoint(scaled, collector, seeds, min_mean)
-    if max(scaled.mean_return, history.best.mean_return) > unscaled.mean_return:
+
+    is_beaten = max(scaled.mean_return, history.best.mean_return) > unscaled.mean_return
+    if is_beaten or hyper.sharpness == 1:
         return scaled  # the unscaled weights are not worth a validation
 
     # Scaling may have done harm, as it does to a policy that must stay stochastic.
@@ -820,6 +822,8 @@ ALGORITHMS = {
         output_scale=1,
         head_start=(0,) * 4,
         last_layer_start=1,
+        validate_every=50,  # its policy rises and collapses quickly,
+        validate_above=100,  # and its training mean seldom reaches the default's threshold
         sharpness=1,
     ),
     "actor-critic": ProgramHyperparameters(

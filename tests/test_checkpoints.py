@@ -81,6 +81,10 @@ def test_unscaled_weights_are_not_validated_if_their_training_mean_is_behind_the
     assert len(run_learn([(200, 260), (250, 240)]).validations) == 2
 
 
+def test_without_scaling_a_checkpoint_is_validated_once():
+    assert len(run_learn([(210, 205)], sharpness=1).validations) == 1
+
+
 @pytest.mark.parametrize(
     ("mean", "stop_at", "expected"),
     [(269, 274, 30), (270, 274, 150), (260, 260, 150), (259, 260, 30)],

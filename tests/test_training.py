@@ -90,6 +90,7 @@ def test_episodes_overrides_the_default_stopping_rules_but_not_given_ones():
         ({"resume": "wide.p"}, {"learning_rate": DEFAULTS.learning_rate / 4, "hidden": [16, 128]}),
         ({"hidden": (16, 128), "learning_rate": 0.01}, {"learning_rate": 0.01}),
         ({"algorithm": "plain", "hidden": DEFAULTS.hidden}, {"hidden": [32, 32], "sharpness": 1}),
+        ({"algorithm": "plain"}, {"validate_every": 50, "validate_above": 100}),
         ({"algorithm": "actor-critic", "ppo_lambda": 0}, {"ppo_lambda": 0, "ppo_entropy": 0.003}),
         ({"algorithm": "actor-critic", "env": SIGN}, {"ppo_entropy": 0.03, "validate_every": 100}),
         ({"env": SIGN, "input_scale": [7]}, {"input_scale": [7], "validate_above": 4.5}),
