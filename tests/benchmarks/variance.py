@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -24,8 +25,8 @@ def compute_gradient(learner, batch):
     return np.concatenate(tape.gradient(loss["loss"], learner.policy.variables), axis=None)
 
 
-def measure_variances(seed):
-    """The summed variance of the gradient's components, without the baseline and with it."""
+def collect_batches(seed):
+    """Partly trained weights, and batches of their episodes."""
     collector = ll.RolloutCollector(gym.make(ll.LANDER))
     hyper = ll.Hyperparameters()
     learner = ll.Reinforce(ll.sample_initial_weights(np.random.default_rng(seed), hyper), hyper)
@@ -35,11 +36,17 @@ def measure_variances(seed):
 
     weights = learner.policy.get_weights()
     episodes = collector.collect_rollouts(weights, range(10 * BATCH_COUNT))
-    batches = list(itertools.batched(episodes, 10, strict=True))
+    return weights, list(itertools.batched(episodes, 10, strict=True))
 
-    for baseline in (False, True):
+
+def compute_variance_ratio(weights, batches):
+    """The summed variance of the gradient's components without the baseline, over that with it."""
+
+    def compute_variance(baseline):
         learner = ll.Reinforce(weights, ll.Hyperparameters(baseline=baseline))
-        yield np.var([compute_gradient(learner, batch) for batch in batches], axis=0).sum()
+        return np.var([compute_gradient(learner, batch) for batch in batches], axis=0).sum()
+
+    return compute_variance(baseline=False) / compute_variance(baseline=True)
 
 
 def main():
@@ -48,10 +55,13 @@ def main():
 
     rows = []
     for seed in get_seeds(parser.parse_args()):
-        without_baseline, with_baseline = measure_variances(seed)
-        ratio = without_baseline / with_baseline
-        rows.append([seed, f"{without_baseline:.0f}", f"{with_baseline:.0f}", f"{ratio:.1f}"])
-    print_table(["Seed", "Without the baseline", "With it", "Ratio"], rows)
+        weights, batches = collect_batches(seed)
+        normalized_ratio = compute_variance_ratio(weights, batches)
+        with patch.object(ll, "normalize_values", np.asarray):
+            raw_ratio = compute_variance_ratio(weights, batches)
+
+        rows.append([seed, f"{raw_ratio:.1f}", f"{normalized_ratio:.1f}"])
+    print_table(["Seed", "Ratio, without normalization", "With it"], rows)
 
 
 if __name__ == "__main__":
